@@ -1,0 +1,8 @@
+foreach(folder reference cpu)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+if(QUERN_CUDA)
+  add_subdirectory(cuda)
+endif()

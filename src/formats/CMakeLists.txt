@@ -1,0 +1,1 @@
+quern_library(formats SOURCES formats.cc)

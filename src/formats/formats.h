@@ -1,0 +1,56 @@
+// The list of formats, and the way from a run-time Format to its struct.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+#include "formats/floats.h"
+#include "formats/q4_0.h"
+#include "formats/q4_1.h"
+#include "formats/q4_k.h"
+#include "formats/q5_0.h"
+#include "formats/q5_1.h"
+#include "formats/q5_k.h"
+#include "formats/q6_k.h"
+#include "formats/q8_0.h"
+
+namespace quern {
+
+template <class... Blocks>
+struct FormatList {};
+
+using AllFormats = FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K>;
+
+struct FormatInfo {
+  Format format;
+  std::string_view name;
+  int block_weights;
+  int block_bytes;
+
+  // `weights` is a multiple of block_weights.
+  [[nodiscard]] size_t bytes(int64_t weights) const {
+    return static_cast<size_t>(weights / block_weights) * block_bytes;
+  }
+};
+
+std::span<const FormatInfo> all_formats();
+std::optional<FormatInfo> find_format(uint32_t gguf_type);
+// Throws if the format isn't in the list.
+const FormatInfo& format_info(Format format);
+
+// Calls visit(std::type_identity<Block>{}) with the format's struct. Throws if there is none.
+template <class Visitor>
+void visit_format(Format format, Visitor&& visit) {
+  format_info(format);
+  [&]<class... Blocks>(FormatList<Blocks...>) {
+    ((format == Blocks::kFormat ? visit(std::type_identity<Blocks>{}) : void()), ...);
+  }(AllFormats{});
+}
+
+// Decodes whole blocks, enough to fill `weights`. `blocks` is aligned as the format's struct is.
+void dequantize(Format format, const std::byte* blocks, std::span<float> weights);
+
+}  // namespace quern

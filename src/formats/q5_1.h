@@ -1,0 +1,23 @@
+#pragma once
+
+#include "formats/fields.h"
+
+namespace quern {
+
+struct Q5_1 : IntegerFormat {
+  static constexpr Format kFormat{7};
+  static constexpr const char* kName = "Q5_1";
+  static constexpr int kCodeBits = 5;
+  static constexpr bool kHasOffset = true;
+
+  Half d, m;
+  Bits32 high;
+  SplitNibbles<16> low;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE Half offset() const { return m; }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return low[i] | high[i] << 4; }
+};
+static_assert(sizeof(Q5_1) == 24);
+
+}  // namespace quern
