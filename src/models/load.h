@@ -1,0 +1,32 @@
+// From what the user names to a plan.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "backends/plan.h"
+#include "gguf/model_file.h"
+
+namespace quern {
+
+// Called as a file downloads. `total` is 0 while unknown, and a file's last call has done == total.
+using DownloadProgress = std::function<void(std::string_view file, uint64_t done, uint64_t total)>;
+
+// `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
+// Safetensors matrices are quantized to Q8_0.
+ModelFile open_model(const std::string& source, const DownloadProgress& progress = {});
+
+// The same metadata, without downloading or converting weights: enough for a tokenizer.
+Metadata open_metadata(const std::string& source, const DownloadProgress& progress = {});
+
+struct PlannedModel {
+  Plan plan;  // shares the file's storage, so it may outlive the ModelFile
+  int trained_context = 0;
+};
+
+// Throws if the architecture is unsupported, a shape is wrong, or the file holds anything that the plan would ignore.
+PlannedModel build_plan(const ModelFile& file);
+
+}  // namespace quern
