@@ -1,0 +1,48 @@
+// The devices of this machine, and the way from one of them to its backend.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "backends/executor.h"
+
+namespace quern {
+
+enum class DeviceKind { kCpu, kCuda, kReference };
+
+struct Device {
+  DeviceKind kind = DeviceKind::kCpu;
+  int index = 0;  // among the GPUs
+
+  bool operator==(const Device&) const = default;
+};
+
+// Reads `auto`, which gives nothing, `cpu`, `cuda[:N]` or `reference`. Throws on any other name.
+std::optional<Device> parse_device(std::string_view name);
+// The name that parse_device reads, such as "cuda:0".
+std::string to_string(Device device);
+// For people, such as "cuda:0 (NVIDIA H100)".
+std::string describe(Device device);
+
+// Why this device can't run Quern, or can't run this plan if one is given; nothing if it can.
+std::optional<std::string> obstacle(Device device, const Plan* plan = nullptr);
+// Bytes that the device can still allocate.
+size_t free_memory(Device device);
+// The size of a plan's matrices, counting tied ones once.
+size_t weight_bytes(const Plan& plan);
+
+struct DeviceChoice {
+  Device device;
+  std::string passed_over;  // why no GPU was taken, if the machine has one; otherwise empty
+};
+
+// The wanted device, or an error that names its obstacle. With none wanted, the first GPU that can run the plan and
+// hold its weights, or else the CPU.
+DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan);
+
+// Throws if the device has an obstacle.
+std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Device device);
+
+}  // namespace quern
