@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "quern/progress.h"
+
+namespace quern {
+
+// A model that is opened and checked, but not yet on a device. Copies share their weights.
+class Model {
+ public:
+  // `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
+  explicit Model(const std::string& source, const DownloadProgress& progress = {});
+
+  [[nodiscard]] int vocabulary() const;
+  [[nodiscard]] int trained_context() const;
+
+ private:
+  friend class Session;
+  struct Contents;
+  std::shared_ptr<const Contents> contents_;
+};
+
+}  // namespace quern

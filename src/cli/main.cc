@@ -1,0 +1,125 @@
+// The command line's grammar, and exit codes.
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <functional>
+#include <limits>
+
+#include "backends/devices.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "engine/sequence.h"
+#include "quern/error.h"
+
+namespace quern::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kUsageError = 2;
+constexpr int kMaxThreads = 1024;
+
+// Runs a check of the library's on arguments, whose failure is then a usage error.
+void check_usage(const std::function<void()>& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    throw CLI::ValidationError(error.what());
+  }
+}
+
+void add_count(CLI::App& command, const std::string& name, int& value, int least, const std::string& help) {
+  command.add_option(name, value, help)->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
+}
+
+void add_source(CLI::App& command, std::string& source) {
+  command.add_option("MODEL", source, "A GGUF file, a folder of safetensors, or a Hugging Face name")->required();
+}
+
+void add_model(CLI::App& command, ModelArguments& model) {
+  add_source(command, model.source);
+  command.add_option("--device", model.device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
+      ->each([](const std::string& name) { check_usage([&] { parse_device(name); }); });
+  command.add_option("--threads", model.threads, "CPU threads; 0 picks")
+      ->check(CLI::Range(0, kMaxThreads).description(""));
+}
+
+void add_sampling(CLI::App& command, Sampling& sampling) {
+  const auto add = [&](const std::string& name, auto& value, const std::string& help) {
+    return command.add_option(name, value, help)->group("Sampling");
+  };
+  add("--temperature", sampling.temperature, "0 is greedy");
+  add("--top-k", sampling.top_k, "Keep the k likeliest tokens; 0 keeps all");
+  add("--top-p", sampling.top_p, "Keep the likeliest tokens that hold this share");
+  add("--min-p", sampling.min_p, "Keep tokens at least this likely, relative to the likeliest");
+  add("--repeat-penalty", sampling.repeat_penalty, "Divides the logits of recent tokens");
+  add("--frequency-penalty", sampling.frequency_penalty, "Subtracted for each recent use of a token");
+  add("--presence-penalty", sampling.presence_penalty, "Subtracted once from a recent token");
+  add("--penalty-window", sampling.penalty_window, "How many tokens count as recent");
+  add("--seed", sampling.seed, "The same seed gives the same tokens")->default_str("");
+}
+
+void add_bench(CLI::App& app, BenchArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("bench", "Measure prefill and decode speed");
+  add_model(command, arguments.model);
+  add_count(command, "--prompt", arguments.prompt, 0, "Tokens to prefill in each sequence");
+  add_count(command, "--generate", arguments.generate, 0, "Tokens to decode after the prompt");
+  add_count(command, "--batch", arguments.batch, 1, "Sequences");
+  add_count(command, "--depth", arguments.depth, 0, "Tokens already in the cache before the prompt");
+  add_count(command, "--repeat", arguments.repeat, 1, "Timed runs, of which the median counts");
+  command.add_flag("--json", arguments.json, "Print one JSON object");
+  add_sampling(command, arguments.sampling);
+  command.callback([&arguments] {
+    if (arguments.prompt == 0 && arguments.generate == 0) {
+      throw CLI::ValidationError("--prompt and --generate are both 0, so there is nothing to measure");
+    }
+    check_usage([&] { check_sampling(arguments.sampling); });
+    bench(arguments);
+  });
+}
+
+void add_logits(CLI::App& app, LogitsArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("logits", "Write the logits of each position to a NumPy file");
+  add_model(command, arguments.model);
+  command.add_option("--tokens", arguments.tokens, "Token ids, such as 1,2,3")
+      ->required()
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Number)
+      ->default_str("");
+  command.add_option("--output", arguments.output, "The .npy file to write")->required();
+  command.add_flag("--step", arguments.step, "Feed one token at a time, through the decode path");
+  command.callback([&arguments] { logits(arguments); });
+}
+
+int run_command_line(int argc, char** argv) {
+  CLI::App app("Runs GGUF language models on CPUs and GPUs.", "quern");
+  app.set_version_flag("--version", "quern " QUERN_VERSION);
+  app.option_defaults()->always_capture_default();
+  app.require_subcommand(1);
+  BenchArguments bench_arguments;
+  LogitsArguments logits_arguments;
+  add_bench(app, bench_arguments);
+  add_logits(app, logits_arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace quern::cli
+
+int main(int argc, char** argv) {
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return quern::cli::run_command_line(argc, argv);
+  } catch (const quern::cli::OutputClosed&) {
+    return 0;
+  } catch (const std::bad_alloc&) {
+    quern::cli::tell("out of memory");
+  } catch (const std::exception& error) {
+    quern::cli::tell(error.what());
+  }
+  return quern::cli::kFailure;
+}

@@ -1,0 +1,17 @@
+#include "quern/model.h"
+
+#include "engine/model_contents.h"
+
+namespace quern {
+
+Model::Model(const std::string& source, const DownloadProgress& progress) {
+  ModelFile file = open_model(source, progress);
+  PlannedModel planned = build_plan(file);
+  contents_ = std::make_shared<Contents>(Contents{std::move(planned), std::move(file.metadata)});
+}
+
+int Model::vocabulary() const { return contents_->planned.plan.vocabulary(); }
+
+int Model::trained_context() const { return contents_->planned.trained_context; }
+
+}  // namespace quern
