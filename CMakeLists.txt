@@ -34,7 +34,7 @@ endforeach()
 
 if(QUERN_TESTS)
   enable_testing()
-  foreach(folder formats gguf backends models text engine cli)
+  foreach(folder support formats gguf backends models text engine cli)
     if(EXISTS ${PROJECT_SOURCE_DIR}/tests/${folder}/CMakeLists.txt)
       add_subdirectory(tests/${folder})
     endif()

@@ -1,0 +1,10 @@
+# The conformance suite: every device against the reference.
+quern_test(backends
+  SOURCES batches_test.cc draws_test.cc extremes_test.cc plans_test.cc tolerance.cc trial.cc
+  USES quern_backends quern_test_support)
+
+foreach(folder cpu cuda)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

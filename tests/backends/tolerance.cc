@@ -1,0 +1,42 @@
+#include "backends/tolerance.h"
+
+#include <cmath>
+
+namespace quern::test {
+namespace {
+
+constexpr double square(double x) { return x * x; }
+
+// Rounding to 8 bits is uniform over a step of peak / 127, and a block of normal numbers peaks near 3 deviations.
+constexpr double kByteNoise = 3 / 127. / 3.464;
+
+double product_variance(const Projection& projection, Device device) {
+  const bool quantized = format_info(projection.weights.format).block_weights > 1;
+  if (quantized && device.kind == DeviceKind::kCpu) return square(kByteNoise);
+  // The input and the weight are rounded to F16, and before that a quantized weight's scale and offset.
+  return (quantized ? 4 : 2) * square(kHalfNoise);
+}
+
+double variance(const AttentionStep& step, Device device) {
+  // An error in a score is a relative error in a probability, and grows with the scores' deviation.
+  const double score_variance = square(step.score_scale) * step.head_size;
+  const double rounded_pair = 2 * square(kHalfNoise);  // query and key, or probability and value
+  return score_variance * (product_variance(step.query, device) + product_variance(step.key, device) + rounded_pair) +
+         product_variance(step.value, device) + product_variance(step.output, device) + rounded_pair;
+}
+
+double variance(const FeedForwardStep& step, Device device) {
+  // An activation's output has a long tail, which doubles the peak of a block.
+  return (step.gate ? product_variance(*step.gate, device) : 0) + product_variance(step.up, device) +
+         square(2) * product_variance(step.down, device);
+}
+
+}  // namespace
+
+double rounding_noise(const Plan& plan, Device device) {
+  double sum = product_variance(plan.output, device) + square(kHalfNoise);  // the second term is the embedding's
+  for (const Step& step : plan.steps) sum += std::visit([&](const auto& kind) { return variance(kind, device); }, step);
+  return std::sqrt(sum);
+}
+
+}  // namespace quern::test
