@@ -117,7 +117,7 @@ TEST_P(Extremes, OutlierThatTheNormsUndo) {
     const float root_width = std::sqrt(static_cast<float>(plan.width()));
     for (Norm* norm : {&std::get<AttentionStep>(plan.steps[2]).norm, &std::get<FeedForwardStep>(plan.steps[3]).norm,
                        &plan.output_norm}) {
-      for (float& gain : norm->gain) gain *= kOutlierValue / root_width / 3;  // the other channels are near 3
+      for (float& gain : norm->gain) gain *= kOutlierValue / root_width / 4;  // the other channels are near 4
       norm->gain[kOutlier] = 1 / root_width;
     }
   });

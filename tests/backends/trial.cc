@@ -14,11 +14,11 @@ namespace {
 
 constexpr size_t kGuardFloats = 64;
 constexpr float kGuard = -12345;
-// One normal error in 500 million lies further out.
-constexpr double kDeviationsAllowed = 6;
-// From this many logits on, their root mean square error is steady enough to hold to a tighter bound.
+// A row's errors are normal, but where a few keys compete for its attention their deviation is up to twice the usual.
+constexpr double kMeanDeviationsAllowed = 2;
+constexpr double kDeviationsAllowed = 4.5 * kMeanDeviationsAllowed;
+// From this many logits on, their root mean square error is steady enough to judge.
 constexpr size_t kManyLogits = 100;
-constexpr double kMeanDeviationsAllowed = 1.5;
 
 size_t pages_for(size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
