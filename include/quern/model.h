@@ -4,6 +4,7 @@
 #include <string>
 
 #include "quern/progress.h"
+#include "quern/tokenizer.h"
 
 namespace quern {
 
@@ -15,6 +16,8 @@ class Model {
 
   [[nodiscard]] int vocabulary() const;
   [[nodiscard]] int trained_context() const;
+  // Builds the tokenizer, so keep the result. A model whose tokenizer is unsupported still runs on token ids.
+  [[nodiscard]] Tokenizer tokenizer() const;
 
  private:
   friend class Session;

@@ -1,10 +1,11 @@
 // The commands, each in a file of its own. They throw on failure.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "quern/sampling.h"
+#include "quern/session.h"
 
 namespace quern::cli {
 
@@ -13,6 +14,15 @@ struct ModelArguments {
   std::string device = "auto";
   int threads = 0;
 };
+
+struct RunArguments {
+  ModelArguments model;
+  std::optional<std::string> prompt;  // standard input if absent
+  GenerationOptions generation;
+  int context = 0;
+  bool special = false;
+};
+void run(const RunArguments& arguments);
 
 struct BenchArguments {
   ModelArguments model;
@@ -33,5 +43,26 @@ struct LogitsArguments {
   bool step = false;
 };
 void logits(const LogitsArguments& arguments);
+
+struct TokenizeArguments {
+  std::string source;
+  std::string file = "-";
+  bool special = false;
+};
+void tokenize(const TokenizeArguments& arguments);
+
+struct PerplexityArguments {
+  ModelArguments model;
+  std::string file = "-";
+  std::optional<std::string> against;
+  std::optional<std::string> against_device;  // the model's own if absent
+  std::optional<int> context;
+};
+void perplexity(const PerplexityArguments& arguments);
+
+struct InspectArguments {
+  std::string source;
+};
+void inspect(const InspectArguments& arguments);
 
 }  // namespace quern::cli

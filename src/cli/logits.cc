@@ -1,11 +1,10 @@
 #include <fmt/core.h>
 
 #include "cli/commands.h"
-#include "cli/console.h"
 #include "cli/output_file.h"
 #include "cli/progress_bar.h"
+#include "cli/start_session.h"
 #include "engine/sequence.h"
-#include "quern/session.h"
 
 namespace quern::cli {
 namespace {
@@ -25,12 +24,10 @@ std::string npy_header(size_t rows, int columns) {
 void logits(const LogitsArguments& arguments) {
   const std::span<const Token> tokens = arguments.tokens;
   const Model model(arguments.model.source, download_bar());
+  check_tokens(tokens, model.vocabulary());
   check_fits(tokens.size(), model.trained_context());
   OutputFile file(arguments.output);
-  Session session(model, {.device = arguments.model.device,
-                          .threads = arguments.model.threads,
-                          .context = static_cast<int>(tokens.size())});
-  tell_passed_over(session.gpu_passed_over());
+  Session session = start_session(model, arguments.model, {.context = static_cast<int>(tokens.size())});
 
   const std::string header = npy_header(tokens.size(), model.vocabulary());
   file.write(std::as_bytes(std::span(header)));

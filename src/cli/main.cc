@@ -3,6 +3,7 @@
 #include <csignal>
 #include <functional>
 #include <limits>
+#include <random>
 
 #include "backends/devices.h"
 #include "cli/commands.h"
@@ -26,7 +27,11 @@ void check_usage(const std::function<void()>& check) {
   }
 }
 
-void add_count(CLI::App& command, const std::string& name, int& value, int least, const std::string& help) {
+void check_device(const std::string& name) {
+  check_usage([&] { parse_device(name); });
+}
+
+void add_count(CLI::App& command, const std::string& name, auto& value, int least, const std::string& help) {
   command.add_option(name, value, help)->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
 }
 
@@ -37,7 +42,7 @@ void add_source(CLI::App& command, std::string& source) {
 void add_model(CLI::App& command, ModelArguments& model) {
   add_source(command, model.source);
   command.add_option("--device", model.device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
-      ->each([](const std::string& name) { check_usage([&] { parse_device(name); }); });
+      ->each(check_device);
   command.add_option("--threads", model.threads, "CPU threads; 0 picks")
       ->check(CLI::Range(0, kMaxThreads).description(""));
 }
@@ -55,6 +60,28 @@ void add_sampling(CLI::App& command, Sampling& sampling) {
   add("--presence-penalty", sampling.presence_penalty, "Subtracted once from a recent token");
   add("--penalty-window", sampling.penalty_window, "How many tokens count as recent");
   add("--seed", sampling.seed, "The same seed gives the same tokens")->default_str("");
+  command.parse_complete_callback([&sampling] { check_usage([&] { check_sampling(sampling); }); });
+}
+
+void add_file(CLI::App& command, std::string& file) {
+  command.add_option("--file", file, "UTF-8 text; - is standard input");
+}
+
+void add_special(CLI::App& command, bool& special) {
+  command.add_flag("--special", special, "Read markers such as <|im_end|> in the text as control tokens");
+}
+
+void add_run(CLI::App& app, RunArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("run", "Continue a text");
+  add_model(command, arguments.model);
+  command.add_option("PROMPT", arguments.prompt, "The text to continue; standard input if absent");
+  add_count(command, "--max-tokens", arguments.generation.max_tokens, 1, "The most tokens to generate");
+  add_count(command, "--context", arguments.context, 0,
+            "Tokens in the KV cache; 0 fits it to the prompt and the reply");
+  add_special(command, arguments.special);
+  arguments.generation.sampling.seed = std::random_device()();
+  add_sampling(command, arguments.generation.sampling);
+  command.callback([&arguments] { run(arguments); });
 }
 
 void add_bench(CLI::App& app, BenchArguments& arguments) {
@@ -71,7 +98,6 @@ void add_bench(CLI::App& app, BenchArguments& arguments) {
     if (arguments.prompt == 0 && arguments.generate == 0) {
       throw CLI::ValidationError("--prompt and --generate are both 0, so there is nothing to measure");
     }
-    check_usage([&] { check_sampling(arguments.sampling); });
     bench(arguments);
   });
 }
@@ -90,21 +116,57 @@ void add_logits(CLI::App& app, LogitsArguments& arguments) {
   command.callback([&arguments] { logits(arguments); });
 }
 
+void add_tokenize(CLI::App& app, TokenizeArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("tokenize", "Print a text's token ids as a JSON array");
+  add_source(command, arguments.source);
+  add_file(command, arguments.file);
+  add_special(command, arguments.special);
+  command.callback([&arguments] { tokenize(arguments); });
+}
+
+void add_perplexity(CLI::App& app, PerplexityArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("perplexity", "Measure perplexity, and KL divergence from another model");
+  add_model(command, arguments.model);
+  add_file(command, arguments.file);
+  add_count(command, "--context", arguments.context, 2, "Tokens in each window; 512, or the trained context if less");
+  CLI::Option* against = command.add_option("--against", arguments.against, "A model to take as the truth");
+  command.add_option("--against-device", arguments.against_device, "Its device, if not the same")
+      ->each(check_device)
+      ->needs(against);
+  command.callback([&arguments] { perplexity(arguments); });
+}
+
+void add_inspect(CLI::App& app, InspectArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("inspect", "Print a model's metadata, tensors and memory needs");
+  add_source(command, arguments.source);
+  command.callback([&arguments] { inspect(arguments); });
+}
+
 int run_command_line(int argc, char** argv) {
   CLI::App app("Runs GGUF language models on CPUs and GPUs.", "quern");
   app.set_version_flag("--version", "quern " QUERN_VERSION);
   app.option_defaults()->always_capture_default();
-  app.require_subcommand(1);
+  app.require_subcommand(0, 1);
+  RunArguments run_arguments;
   BenchArguments bench_arguments;
   LogitsArguments logits_arguments;
+  TokenizeArguments tokenize_arguments;
+  PerplexityArguments perplexity_arguments;
+  InspectArguments inspect_arguments;
+  add_run(app, run_arguments);
   add_bench(app, bench_arguments);
   add_logits(app, logits_arguments);
+  add_tokenize(app, tokenize_arguments);
+  add_perplexity(app, perplexity_arguments);
+  add_inspect(app, inspect_arguments);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  return 0;
+  if (!app.get_subcommands().empty()) return 0;
+  std::cerr << app.help();
+  return kUsageError;
 }
 
 }  // namespace

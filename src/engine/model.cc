@@ -14,4 +14,6 @@ int Model::vocabulary() const { return contents_->planned.plan.vocabulary(); }
 
 int Model::trained_context() const { return contents_->planned.trained_context; }
 
+Tokenizer Model::tokenizer() const { return Tokenizer(contents_->metadata); }
+
 }  // namespace quern

@@ -36,6 +36,14 @@ void check_sampling(const Sampling& sampling) {
   check_setting("the temperature", sampling.temperature, sampling.temperature >= 0, "finite and 0 or more");
 }
 
+void check_tokens(std::span<const Token> tokens, int vocabulary) {
+  for (const Token token : tokens) {
+    if (token < 0 || token >= vocabulary) {
+      throw Error(fmt::format("token {} is outside the model's vocabulary of {}", token, vocabulary));
+    }
+  }
+}
+
 void check_fits(size_t tokens, int context) {
   if (std::cmp_greater(tokens, context))
     throw Error(fmt::format("{} tokens don't fit in a context of {}", tokens, context));
@@ -49,11 +57,7 @@ void Sequence::set_sampling(const Sampling& sampling) {
 
 void Sequence::append(std::span<const Token> tokens) {
   check_fits(tokens_.size() + tokens.size(), limits_.context);
-  for (const Token token : tokens) {
-    if (token < 0 || token >= limits_.vocabulary) {
-      throw Error(fmt::format("token {} is outside the model's vocabulary of {}", token, limits_.vocabulary));
-    }
-  }
+  check_tokens(tokens, limits_.vocabulary);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
 }
 

@@ -10,6 +10,7 @@ namespace quern {
 
 // Throws, naming the field and its value, if a setting is out of range.
 void check_sampling(const Sampling& sampling);
+void check_tokens(std::span<const Token> tokens, int vocabulary);
 // Throws, giving both numbers, if there are more tokens than the context holds.
 void check_fits(size_t tokens, int context);
 
