@@ -1,0 +1,141 @@
+// Inputs rounded to integers, and their products with integer codes.
+#if defined(QUERN_CPU_INTEGER_INPUTS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUERN_CPU_INTEGER_INPUTS_INL_H
+#undef QUERN_CPU_INTEGER_INPUTS_INL_H
+#else
+#define QUERN_CPU_INTEGER_INPUTS_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quern::cpu::HWY_NAMESPACE {
+
+// Whether one instruction adds four byte products to a 32-bit sum. If not, pairs of them go to 16-bit sums.
+constexpr bool kHasQuadProducts = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
+
+// One token's inputs for a chunk of columns, rounded to Value in groups of kGroupSize with a float scale each.
+template <class Value, int kGroupSize, bool kForBias, bool kForOffset>
+struct IntegerInputs {
+  using Cell = std::make_unsigned_t<Value>;  // holds the code that meets one value
+  static constexpr int kGroup = kGroupSize;
+  static constexpr int kGroups = kChunkColumns / kGroup;
+  static constexpr bool kHasOffset = kForOffset;
+  // A step multiplies a 32-bit lane of codes by as many values.
+  static constexpr int kStepValues = sizeof(int32_t) / sizeof(Value);
+  static constexpr int kGroupSteps = kGroup / kStepValues;
+  static constexpr bool kPairSums = sizeof(Value) == 1 && !kHasQuadProducts;
+
+  Value values[kChunkColumns];
+  float scales[kGroups];
+  // What a group's integer sum starts from, which cancels the bias of the codes.
+  [[no_unique_address]] std::array<int32_t, kForBias ? kGroups : 0> starts;
+  // Of the rounded inputs, so that the rounding error meets whole weights, which are centred on zero.
+  [[no_unique_address]] std::array<float, kForOffset ? kGroups : 0> totals;
+
+  [[nodiscard]] HWY_INLINE Ints start(int group) const {
+    if constexpr (kForBias) return hn::Set(kInts, starts[group]);
+    return hn::Zero(kInts);
+  }
+
+  [[nodiscard]] HWY_INLINE Ints broadcast(int step) const {
+    int32_t lane = 0;
+    std::memcpy(&lane, &values[step * kStepValues], sizeof lane);
+    return hn::Set(kInts, lane);
+  }
+
+  static HWY_INLINE Ints add_step(Ints sum, Words codes, Ints lane) {
+    const Tag<int16_t> shorts;
+    const auto inputs = hn::BitCast(Tag<Value>(), lane);
+    if constexpr (sizeof(Value) == 2) {
+      Ints odd = hn::Zero(kInts);
+      sum = hn::ReorderWidenMulAccumulate(kInts, hn::BitCast(shorts, codes), inputs, sum, odd);
+      return hn::RearrangeToOddPlusEven(sum, odd);
+    } else if constexpr (kPairSums) {
+      const auto pairs = hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(Tag<uint8_t>(), codes), inputs);
+      return hn::BitCast(kInts, hn::Add(hn::BitCast(shorts, sum), pairs));
+    } else {
+      using Code = std::conditional_t<HWY_ARCH_X86, uint8_t, int8_t>;
+      return hn::SumOfMulQuadAccumulate(kInts, hn::BitCast(Tag<Code>(), codes), inputs, sum);
+    }
+  }
+
+  // Adds a group's finished sum to `total`. Every kernel rounds here and nowhere else, so they agree to the bit.
+  [[nodiscard]] HWY_INLINE Floats add_group(Floats total, int group, Ints sum, Floats scale, Floats offset) const {
+    if constexpr (kPairSums) {
+      const Tag<int16_t> shorts;
+      sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(shorts, sum), hn::Set(shorts, 1));
+    }
+    if constexpr (kForOffset) total = hn::MulAdd(offset, hn::Set(kFloats, totals[group]), total);
+    return hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, sum), scale), hn::Set(kFloats, scales[group]), total);
+  }
+
+  HWY_INLINE void encode(const float* input, int group, int code_bias) {
+    constexpr hn::CappedTag<float, 8> kPart;
+    constexpr hn::RebindToSigned<decltype(kPart)> kPartInts;
+    constexpr hn::Rebind<Value, decltype(kPart)> kPartValues;
+    constexpr int kPartLanes = hn::MaxLanes(kPart);
+    constexpr float kLimit = hwy::LimitsMax<Value>();
+
+    // Compared as integers, a NaN wins, and so reaches the result. The floor keeps the reciprocal finite.
+    auto bits = hn::BitCast(kPartInts, hn::Set(kPart, 1e-30F));
+    for (int i = 0; i < kGroup; i += kPartLanes) {
+      bits = hn::Max(bits, hn::BitCast(kPartInts, hn::Abs(hn::LoadU(kPart, input + i))));
+    }
+    const auto largest = hn::BitCast(kPart, hn::MaxOfLanes(kPartInts, bits));
+    const auto factor = hn::Div(hn::Set(kPart, kLimit), largest);
+    scales[group] = hn::GetLane(largest) * (1 / kLimit);
+
+    auto sums = hn::Zero(kPartInts);
+    for (int i = 0; i < kGroup; i += kPartLanes) {
+      const auto rounded = hn::NearestInt(hn::Mul(hn::LoadU(kPart, input + i), factor));
+      hn::StoreU(hn::DemoteTo(kPartValues, rounded), kPartValues, &values[group * kGroup + i]);
+      sums = hn::Add(sums, rounded);
+    }
+    if constexpr (kForOffset) totals[group] = scales[group] * static_cast<float>(hn::ReduceSum(kPartInts, sums));
+    if constexpr (kForBias) {
+      // Each 16-bit sum starts from its own pairs' share: the first two of every four values, or the last two.
+      constexpr int kSecond = kPairSums ? 1 << 16 : 1;
+      const auto shares =
+          hn::Dup128VecFromValues(kPartInts, -code_bias, -code_bias, -code_bias * kSecond, -code_bias * kSecond);
+      const auto start = static_cast<uint32_t>(hn::ReduceSum(kPartInts, hn::Mul(sums, shares)));
+      // A negative first share has borrowed from the second.
+      starts[group] = static_cast<int32_t>(kPairSums ? start + ((start & 0x8000U) << 1) : start);
+    }
+  }
+};
+
+template <class Inputs, int kCodeBias>
+void encode_integers(std::span<const float> input, int token, int tokens, std::byte* chunks) {
+  auto* chunk = reinterpret_cast<Inputs*>(chunks);
+  for (size_t start = 0; start < input.size(); start += Inputs::kGroup) {
+    chunk[start / kChunkColumns * tokens + token].encode(&input[start], start % kChunkColumns / Inputs::kGroup,
+                                                         kCodeBias);
+  }
+}
+
+// How finely inputs are rounded for a format: always in smaller groups than its blocks, or to 16 bits.
+template <class Block>
+class InputChoice {
+  static constexpr int kLargestCode = std::max(Block::kCodeBias, (1 << Block::kCodeBits) - 1 - Block::kCodeBias);
+  // A 16-bit sum takes half of a group's products. It may wrap on the way, but must end in range.
+  static constexpr bool fits_bytes(int group) { return kLargestCode * INT8_MAX * (group / 2) <= INT16_MAX; }
+
+  static constexpr bool kBytes = fits_bytes(16);
+  static constexpr bool kWideGroups =
+      Block::kGroupWeights % 32 == 0 && (!kBytes || (Block::kBlockWeights > 32 && fits_bytes(32)));
+
+ public:
+  using Inputs = IntegerInputs<std::conditional_t<kBytes, int8_t, int16_t>, kWideGroups ? 32 : 16,
+                               Block::kCodeBias != 0, Block::kHasOffset>;
+};
+
+}  // namespace quern::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

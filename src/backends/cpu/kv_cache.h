@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/rows.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace quern::cpu {
+
+// The keys and values of a plan's attention steps. A page is [step][head], each laid out as a HeadPage.
+class KvCache {
+ public:
+  // Steps are known by their addresses in `plan`.
+  KvCache(const Plan& plan, int pages, const Kernels& kernels, ThreadPool& pool);
+
+  // Normalizes and rotates the queries and keys in place, then stores the keys and values.
+  void append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys, Rows values);
+
+  // The page that holds a sequence's position.
+  [[nodiscard]] Half* page(const AttentionStep& step, int head, TokenPlace place) const {
+    return memory_.data<Half>() + place.sequence->pages[place.position / kPageTokens] * page_size_ +
+           step_starts_.at(&step) + head * HeadPage{step.head_size}.size();
+  }
+
+ private:
+  // The turn of each pair at one position. Steps mostly have the same rope, and so share it.
+  struct Rotation {
+    int position = -1;
+    std::vector<double> frequencies;
+    std::vector<float> cosines, sines;
+
+    void move_to(int new_position, const Rope& rope);
+    void apply(RopeLayout layout, float* head) const;
+  };
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::map<const AttentionStep*, size_t> step_starts_;
+  size_t page_size_ = 0;
+  Buffer memory_;
+  std::vector<Rotation> rotations_;  // for each token of a step
+  std::vector<Buffer> key_halves_;   // for each thread
+};
+
+}  // namespace quern::cpu

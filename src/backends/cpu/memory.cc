@@ -1,0 +1,51 @@
+#include "backends/cpu/memory.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+#include <string>
+
+#include "quern/error.h"
+
+namespace quern::cpu {
+
+void Buffer::allocate(size_t bytes) {
+  constexpr size_t kCacheLine = 64;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  memory_.reset();
+  size_ = 0;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
+    throw Error(fmt::format("out of memory: can't allocate {} MiB", bytes >> 20));
+  }
+#ifdef MADV_HUGEPAGE
+  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  memory_.reset(memory);
+  size_ = bytes;
+}
+
+MappedFiles::MappedFiles() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    Range range{};
+    char dash = 0;
+    std::string access, offset, device, inode;
+    std::istringstream(line) >> std::hex >> range.begin >> dash >> range.end >> access >> offset >> device >> inode;
+    if (access.starts_with("r-") && inode != "0") ranges_.push_back(range);
+  }
+}
+
+void MappedFiles::release(std::span<const std::byte> bytes) const {
+  const auto begin = reinterpret_cast<uintptr_t>(bytes.data());
+  const auto holds_bytes = [&](Range range) { return range.begin <= begin && begin + bytes.size() <= range.end; };
+  if (std::none_of(ranges_.begin(), ranges_.end(), holds_bytes)) return;
+  const size_t lead = begin % sysconf(_SC_PAGESIZE);
+  madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + bytes.size(), MADV_DONTNEED);
+}
+
+}  // namespace quern::cpu
