@@ -1,10 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(quern VERSION 0.1.0 LANGUAGES CXX)
 
-include(CheckLanguage)
-check_language(CUDA)
-include(CMakeDependentOption)
-cmake_dependent_option(QUERN_CUDA "Build the CUDA backend" ON CMAKE_CUDA_COMPILER OFF)
+option(QUERN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(QUERN_TESTS "Build the tests" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -17,12 +14,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-if(QUERN_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-  set(CMAKE_CUDA_STANDARD 20)
-  enable_language(CUDA)
+if(QUERN_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS")
 endif()
 
+include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
