@@ -11,11 +11,21 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The k-th highest logit. Few logits enter the heap, so this is close to one pass.
-float top_k_floor(std::span<const float> logits, int k) {
-  std::vector<float> highest(k);
-  std::partial_sort_copy(logits.begin(), logits.end(), highest.begin(), highest.end(), std::greater{});
-  return highest.back();
+// The k-th highest logit. The floor soon rises past most of them, so this is close to one pass.
+float top_k_floor(std::span<const float> logits, size_t k) {
+  std::vector<float> kept;
+  const auto keep_k = [&] {
+    std::nth_element(kept.begin(), kept.begin() + (k - 1), kept.end(), std::greater{});
+    kept.resize(k);
+    return kept.back();
+  };
+  float floor = -kInfinity;
+  for (const float logit : logits) {
+    if (logit < floor) continue;
+    kept.push_back(logit);
+    if (kept.size() == 2 * k) floor = keep_k();
+  }
+  return keep_k();
 }
 
 uint64_t mass_of(std::span<const float> logits, float highest) {
