@@ -4,7 +4,7 @@ MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = A quern is a pair of stones for grinding grain by hand. To make bread, you first
 export MODEL PROMPT
 
-CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+CONFIGURE = cmake -S . -G Ninja --log-level=NOTICE $(CMAKE_FLAGS)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 
 .PHONY: quern setup configure all run test lint sanitize gpu-sanitize clean
