@@ -8,11 +8,14 @@
 
 namespace quern {
 
+struct ModelFile;
+
 // A model that is opened and checked, but not yet on a device. Copies share their weights.
 class Model {
  public:
   // `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
   explicit Model(const std::string& source, const DownloadProgress& progress = {});
+  explicit Model(ModelFile file);
 
   [[nodiscard]] int vocabulary() const;
   [[nodiscard]] int trained_context() const;

@@ -31,8 +31,23 @@ void check_device(const std::string& name) {
   check_usage([&] { parse_device(name); });
 }
 
-void add_count(CLI::App& command, const std::string& name, auto& value, int least, const std::string& help) {
-  command.add_option(name, value, help)->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
+// CLI11 alone would read 010 as octal, and wrap -1 around in an unsigned number.
+const CLI::Validator& decimal() {
+  static const CLI::Validator validator(
+      [](std::string& text) -> std::string {
+        if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos) {
+          return "'" + text + "' isn't a whole number of 0 or more";
+        }
+        text.erase(0, std::min(text.find_first_not_of('0'), text.size() - 1));
+        return "";
+      },
+      "");
+  return validator;
+}
+
+void add_count(CLI::App& command, const std::string& name, auto& value, int least, const std::string& help,
+               int most = std::numeric_limits<int>::max()) {
+  command.add_option(name, value, help)->transform(decimal())->check(CLI::Range(least, most).description(""));
 }
 
 void add_source(CLI::App& command, std::string& source) {
@@ -43,8 +58,7 @@ void add_model(CLI::App& command, ModelArguments& model) {
   add_source(command, model.source);
   command.add_option("--device", model.device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
       ->each(check_device);
-  command.add_option("--threads", model.threads, "CPU threads; 0 picks")
-      ->check(CLI::Range(0, kMaxThreads).description(""));
+  add_count(command, "--threads", model.threads, 0, "CPU threads; 0 picks", kMaxThreads);
 }
 
 void add_sampling(CLI::App& command, Sampling& sampling) {
@@ -52,14 +66,14 @@ void add_sampling(CLI::App& command, Sampling& sampling) {
     return command.add_option(name, value, help)->group("Sampling");
   };
   add("--temperature", sampling.temperature, "0 is greedy");
-  add("--top-k", sampling.top_k, "Keep the k likeliest tokens; 0 keeps all");
+  add("--top-k", sampling.top_k, "Keep the k likeliest tokens; 0 keeps all")->transform(decimal());
   add("--top-p", sampling.top_p, "Keep the likeliest tokens that hold this share");
   add("--min-p", sampling.min_p, "Keep tokens at least this likely, relative to the likeliest");
   add("--repeat-penalty", sampling.repeat_penalty, "Divides the logits of recent tokens");
   add("--frequency-penalty", sampling.frequency_penalty, "Subtracted for each recent use of a token");
   add("--presence-penalty", sampling.presence_penalty, "Subtracted once from a recent token");
-  add("--penalty-window", sampling.penalty_window, "How many tokens count as recent");
-  add("--seed", sampling.seed, "The same seed gives the same tokens")->default_str("");
+  add("--penalty-window", sampling.penalty_window, "How many tokens count as recent")->transform(decimal());
+  add("--seed", sampling.seed, "The same seed gives the same tokens")->transform(decimal())->default_str("");
   command.parse_complete_callback([&sampling] { check_usage([&] { check_sampling(sampling); }); });
 }
 
@@ -109,7 +123,7 @@ void add_logits(CLI::App& app, LogitsArguments& arguments) {
       ->required()
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::Number)
+      ->transform(decimal())
       ->default_str("");
   command.add_option("--output", arguments.output, "The .npy file to write")->required();
   command.add_flag("--step", arguments.step, "Feed one token at a time, through the decode path");

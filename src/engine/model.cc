@@ -4,8 +4,9 @@
 
 namespace quern {
 
-Model::Model(const std::string& source, const DownloadProgress& progress) {
-  ModelFile file = open_model(source, progress);
+Model::Model(const std::string& source, const DownloadProgress& progress) : Model(open_model(source, progress)) {}
+
+Model::Model(ModelFile file) {
   PlannedModel planned = build_plan(file);
   contents_ = std::make_shared<Contents>(Contents{std::move(planned), std::move(file.metadata)});
 }
