@@ -1,1 +1,1 @@
-quern_library(formats SOURCES formats.cc)
+quern_library(formats SOURCES formats.cc quantize.cc)

@@ -1,11 +1,8 @@
 #include "models/architecture.h"
 
-#include <fmt/core.h>
-#include <fmt/ranges.h>
-
 #include <array>
 
-#include "quern/error.h"
+#include "models/find_named.h"
 
 namespace quern {
 namespace {
@@ -20,13 +17,7 @@ constexpr std::array kArchitectures = {
 }  // namespace
 
 const Architecture& find_architecture(std::string_view name) {
-  std::vector<std::string_view> supported;
-  for (const Architecture& architecture : kArchitectures) {
-    if (architecture.name == name) return architecture;
-    supported.push_back(architecture.name);
-  }
-  throw Error(
-      fmt::format("architecture {:?} is not supported; the supported ones are {}", name, fmt::join(supported, ", ")));
+  return find_named(kArchitectures, &Architecture::name, name, "architecture");
 }
 
 }  // namespace quern
