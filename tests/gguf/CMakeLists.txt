@@ -1,0 +1,1 @@
+quern_test(gguf SOURCES read_gguf_test.cc USES quern_gguf)
