@@ -44,11 +44,11 @@ inline void attend(const SegmentAttention& attention) {
     const int start = page * kPageTokens;
     multiply_floats<Half>({.left = {attention.queries, layout.head_size},
                            .right = {attention.pages[page], kPageTokens},
+                           .vector_stride = kLanes,
                            .sums = scores.from(0, start),
                            .rows = queries,
                            .depth = layout.head_size,
-                           .columns = std::min(width - start, kPageTokens),
-                           .later = page + 1 < pages ? attention.pages[page + 1] : values_of(0)});
+                           .vectors = std::min(width - start, kPageTokens) / int{kLanes}});
   }
   for (int query = 0; query < queries; ++query) {
     attention.states[query] = weigh_scores(scores.row(query), attention.visible[query], width);
@@ -58,11 +58,11 @@ inline void attend(const SegmentAttention& attention) {
     const int start = page * kPageTokens;
     multiply_floats<Half>({.left = {attention.scores + start, kSegmentTokens},
                            .right = {values_of(page), layout.value_stride()},
+                           .vector_stride = kLanes,
                            .sums = {attention.sums, layout.value_stride()},
                            .rows = queries,
                            .depth = std::min(positions - start, kPageTokens),
-                           .columns = layout.value_stride(),
-                           .later = values_of(std::min(page + 1, pages - 1))});
+                           .vectors = layout.value_stride() / int{kLanes}});
   }
 }
 

@@ -24,16 +24,15 @@ class BitFields {
   static constexpr ptrdiff_t kBytes = kVectors * kVectorBytes;
 
   // Reads kCount vectors with one field in each cell.
-  static HWY_INLINE void pack(const std::byte* fields, std::byte* packed) {
+  static HWY_INLINE void pack(const uint32_t* fields, std::byte* packed) {
     HWY_UNROLL(16)
     for (int vector = 0; vector < kVectors; ++vector) {
       Words bits = hn::Zero(kWords);
       HWY_UNROLL(32)
       for (int field = 0; field < kCount; ++field) {
-        const Piece piece = piece_of(field, vector);
-        if (piece.width <= 0) continue;
-        const Words source = load_words(fields + field * kVectorBytes);
-        bits = hn::Or(bits, move(source, piece.field_bit, piece.cell_bit, piece.width));
+        const auto [field_bit, cell_bit, width] = piece_of(field, vector);
+        if (width > 0)
+          bits = hn::Or(bits, move(hn::LoadU(kWords, fields + field * kLanes), field_bit, cell_bit, width));
       }
       store_words(bits, packed + vector * kVectorBytes);
     }
@@ -69,6 +68,7 @@ class BitFields {
   }
 
   static HWY_INLINE Words move(Words bits, int from, int to, int width) {
+    if (width == kCellBits) return bits;
     constexpr uint32_t kEachCell = UINT32_MAX / hwy::LimitsMax<Cell>();
     if (from > to) bits = hn::ShiftRightSame(bits, from - to);
     if (from < to) bits = hn::ShiftLeftSame(bits, to - from);

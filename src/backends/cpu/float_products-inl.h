@@ -1,4 +1,4 @@
-// Products in float, for attention and for the float formats, whose panels are [column][row].
+// Products in float, for attention and for the float formats, whose tiles are [column][row].
 #if defined(QUERN_CPU_FLOAT_PRODUCTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef QUERN_CPU_FLOAT_PRODUCTS_INL_H
 #undef QUERN_CPU_FLOAT_PRODUCTS_INL_H
@@ -8,54 +8,41 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "backends/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
-// Rows that lie `stride` elements apart.
-template <class Element>
-struct Strided {
-  Element* data;
-  ptrdiff_t stride;
-
-  [[nodiscard]] HWY_INLINE Element* row(ptrdiff_t index) const { return data + index * stride; }
-  [[nodiscard]] HWY_INLINE Strided from(ptrdiff_t index, ptrdiff_t column) const {
-    return {row(index) + column, stride};
-  }
-};
-
 // sums += left right, with each sum taken in order of depth
 template <class Stored>
 struct FloatProduct {
   Strided<const float> left;    // rows x depth
   Strided<const Stored> right;  // depth x columns
+  ptrdiff_t vector_stride;      // from one vector of a row of `right` to the next
   Strided<float> sums;          // rows x columns
-  int rows, depth;
-  int columns;          // a multiple of kLanes
-  const Stored* later;  // the same amount of memory as `right` spans is prefetched from here
+  int rows, depth, vectors;
 };
 
 template <int kRows, int kVectors, class Stored>
-HWY_INLINE void multiply_float_block(const FloatProduct<Stored>& product, int row, int column) {
+HWY_INLINE void multiply_float_block(const FloatProduct<Stored>& product, int row, int vector) {
   constexpr int kCount = kRows * kVectors;
   const Strided<const float> left = product.left.from(row, 0);
-  const Strided<const Stored> right = product.right.from(0, column);
-  const Strided<float> sums = product.sums.from(row, column);
-  const Stored* later = product.later + column;
+  const Strided<const Stored> right = product.right.from(0, vector * product.vector_stride);
+  const Strided<float> sums = product.sums.from(row, vector * kLanes);
   Floats totals[kCount];
   HWY_UNROLL(24)
   for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums.row(i / kVectors) + i % kVectors * kLanes);
   for (int k = 0; k < product.depth; ++k) {
-    prefetch<kVectors * kLanes * sizeof(Stored)>(later + k * right.stride);
     HWY_UNROLL(24)
     for (int i = 0; i < kCount; ++i) {
       // The shorter side of the block stays in registers while the other passes through.
       const int r = kRows < kVectors ? i % kRows : i / kVectors;
       const int v = kRows < kVectors ? i / kRows : i % kVectors;
       Floats& total = totals[r * kVectors + v];
-      total = hn::MulAdd(hn::Set(kFloats, left.row(r)[k]), load_floats(right.row(k) + v * kLanes), total);
+      total =
+          hn::MulAdd(hn::Set(kFloats, left.row(r)[k]), load_floats(right.row(k) + v * product.vector_stride), total);
     }
   }
   HWY_UNROLL(24)
@@ -66,11 +53,11 @@ template <class Stored, int kRows = 6>
 HWY_NOINLINE void multiply_floats(const FloatProduct<Stored>& product, int row = 0) {
   constexpr int kVectors = kManyRegisters || kRows <= 3 ? 4 : 2;
   for (; row + kRows <= product.rows; row += kRows) {
-    int column = 0;
-    for (; column + kVectors * kLanes <= product.columns; column += kVectors * kLanes) {
-      multiply_float_block<kRows, kVectors>(product, row, column);
+    int vector = 0;
+    for (; vector + kVectors <= product.vectors; vector += kVectors) {
+      multiply_float_block<kRows, kVectors>(product, row, vector);
     }
-    for (; column < product.columns; column += kLanes) multiply_float_block<kRows, 1>(product, row, column);
+    for (; vector < product.vectors; ++vector) multiply_float_block<kRows, 1>(product, row, vector);
   }
   if constexpr (kRows > 1) {
     if (row < product.rows) multiply_floats<Stored, kRows == 6 ? 4 : kRows - 1>(product, row);
@@ -85,37 +72,35 @@ inline void encode_floats(std::span<const float> input, int token, int tokens, s
 }
 
 template <class Stored>
-void pack_floats(const Matrix& matrix, int64_t first_row, std::byte* panel) {
-  const std::byte* rows[kPanelRows];
-  for (int row = 0; row < kPanelRows; ++row) rows[row] = matrix.row(std::min(first_row + row, matrix.rows - 1));
+void pack_float_tile(const Matrix& matrix, int64_t first_row, std::byte* tile) {
+  const auto rows = source_rows(matrix, first_row);
   const size_t row_bytes = matrix.row_bytes();
-  for (size_t start = 0; start < row_bytes; start += sizeof(Stored)) {
-    for (const std::byte* row : rows) panel = std::copy_n(row + start, sizeof(Stored), panel);
+  for (size_t start = 0; start < row_bytes; start += sizeof(Stored), tile += kLanes * sizeof(Stored)) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(tile + lane * sizeof(Stored), rows[lane] + start, sizeof(Stored));
   }
 }
 
 template <class Stored>
-void read_float_row(const std::byte* panel, int row, std::span<float> weights) {
-  const Stored* tile = reinterpret_cast<const Stored*>(panel) + row / kLanes * kLanes;
-  for (float& weight : weights) {
-    weight = hn::ExtractLane(load_floats(tile), row % kLanes);
-    tile += kPanelRows;
+void read_float_row(const std::byte* tile, int row, std::span<float> weights) {
+  for (size_t column = 0; column < weights.size(); ++column) {
+    weights[column] = hn::ExtractLane(load_floats(reinterpret_cast<const Stored*>(tile) + column * kLanes), row);
   }
 }
 
 template <class Stored>
 void multiply_float_panel(const PanelProduct& product) {
   start_from_bias(product);
-  const Strided<const Stored> weights{reinterpret_cast<const Stored*>(product.panel), kPanelRows};
+  const Strided<const Stored> weights{reinterpret_cast<const Stored*>(product.panel.data), kLanes};
   const auto* inputs = reinterpret_cast<const float*>(product.inputs);
   for (int column = 0; column < product.columns; column += kChunkColumns) {
     multiply_floats<Stored>({.left = {inputs + ptrdiff_t{column} * product.tokens, kChunkColumns},
                              .right = weights.from(column, 0),
+                             .vector_stride = product.panel.stride / ptrdiff_t{sizeof(Stored)},
                              .sums = {product.sums, kPanelRows},
                              .rows = product.tokens,
                              .depth = std::min(product.columns - column, kChunkColumns),
-                             .columns = kPanelRows,
-                             .later = weights.row(column) + kPrefetchBytes / sizeof(Stored)});
+                             .vectors = kPanelTiles});
   }
 }
 
@@ -124,8 +109,8 @@ template <class Block>
 FormatKernels float_kernels() {
   const auto kernels = []<class Stored>(std::type_identity<Stored>) -> FormatKernels {
     return {.coding = {kChunkColumns * sizeof(float), encode_floats},
-            .block_bytes = kPanelRows * sizeof(Stored),
-            .pack = pack_floats<Stored>,
+            .block_bytes = kLanes * sizeof(Stored),
+            .pack_tile = pack_float_tile<Stored>,
             .read_row = read_float_row<Stored>,
             .multiply = multiply_float_panel<Stored>};
   };

@@ -19,6 +19,11 @@ namespace quern::cpu::HWY_NAMESPACE {
 // Whether one instruction adds four byte products to a 32-bit sum. If not, pairs of them go to 16-bit sums.
 constexpr bool kHasQuadProducts = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
 
+// What turns a tile's integer sums for one group of inputs into floats.
+struct GroupFactors {
+  Floats scale, offset;
+};
+
 // One token's inputs for a chunk of columns, rounded to Value in groups of kGroupSize with a float scale each.
 template <class Value, int kGroupSize, bool kForBias, bool kForOffset>
 struct IntegerInputs {
@@ -38,14 +43,14 @@ struct IntegerInputs {
   // Of the rounded inputs, so that the rounding error meets whole weights, which are centred on zero.
   [[no_unique_address]] std::array<float, kForOffset ? kGroups : 0> totals;
 
-  [[nodiscard]] HWY_INLINE Ints start(int group) const {
+  [[nodiscard]] HWY_INLINE Ints start(ptrdiff_t group) const {
     if constexpr (kForBias) return hn::Set(kInts, starts[group]);
     return hn::Zero(kInts);
   }
 
-  [[nodiscard]] HWY_INLINE Ints broadcast(int step) const {
+  [[nodiscard]] HWY_INLINE Ints broadcast(ptrdiff_t group, int step) const {
     int32_t lane = 0;
-    std::memcpy(&lane, &values[step * kStepValues], sizeof lane);
+    std::memcpy(&lane, &values[group * kGroup + step * kStepValues], sizeof lane);
     return hn::Set(kInts, lane);
   }
 
@@ -66,13 +71,14 @@ struct IntegerInputs {
   }
 
   // Adds a group's finished sum to `total`. Every kernel rounds here and nowhere else, so they agree to the bit.
-  [[nodiscard]] HWY_INLINE Floats add_group(Floats total, int group, Ints sum, Floats scale, Floats offset) const {
+  [[nodiscard]] HWY_INLINE Floats add_group(Floats total, ptrdiff_t group, Ints sum,
+                                            const GroupFactors& factors) const {
     if constexpr (kPairSums) {
       const Tag<int16_t> shorts;
       sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(shorts, sum), hn::Set(shorts, 1));
     }
-    if constexpr (kForOffset) total = hn::MulAdd(offset, hn::Set(kFloats, totals[group]), total);
-    return hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, sum), scale), hn::Set(kFloats, scales[group]), total);
+    if constexpr (kForOffset) total = hn::MulAdd(factors.offset, hn::Set(kFloats, totals[group]), total);
+    return hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, sum), factors.scale), hn::Set(kFloats, scales[group]), total);
   }
 
   HWY_INLINE void encode(const float* input, int group, int code_bias) {

@@ -13,124 +13,120 @@
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
-// One token is bound by memory, so the codes go straight from the stream of tiles to the products.
-template <class Block>
-HWY_NOINLINE void multiply_one_token(const PanelProduct& product) {
-  using Inputs = typename Tile<Block>::Inputs;
-  const auto* chunks = reinterpret_cast<const Inputs*>(product.inputs);
-  const std::byte* bytes = product.panel;
-  float* sums = product.sums;
-  const size_t columns = product.columns;
-  for (size_t column = 0; column < columns; column += Block::kBlockWeights) {
-    const Inputs& inputs = chunks[column / kChunkColumns];
-    const int first = column % kChunkColumns / Block::kBlockWeights * Tile<Block>::kGroups;
-    HWY_UNROLL(1)
-    for (int row = 0; row < kPanelRows; row += kLanes, bytes += Tile<Block>::kBytes) {
-      prefetch<Tile<Block>::kBytes>(bytes + kPrefetchBytes);
-      const Tile<Block> tile(bytes);
-      Floats total = load_floats(sums + row);
-      HWY_UNROLL(16)
-      for (int group = 0; group < Tile<Block>::kGroups; ++group) {
-        Ints sum = inputs.start(first + group);
-        HWY_UNROLL(16)
-        for (int i = 0; i < Inputs::kGroupSteps; ++i) {
-          const int step = group * Inputs::kGroupSteps + i;
-          sum = Inputs::add_step(sum, tile.codes(step), inputs.broadcast(first * Inputs::kGroupSteps + step));
-        }
-        total = inputs.add_group(total, first + group, sum, tile.scale(group), tile.offset(group));
-      }
-      hn::StoreU(total, kFloats, sums + row);
-    }
-  }
-}
+// One chunk of a panel times its inputs. Formats with the same inputs and width of code share these kernels.
+template <class Inputs>
+struct ChunkProduct {
+  Strided<const std::byte> codes;  // a row of runs for each tile
+  const GroupFactors* factors;     // [group][tile]
+  int runs;
+  const Inputs* inputs;
+  int tokens;
+  float* sums;
+};
 
-// The tiles and tokens whose sums fit the registers together.
-constexpr int kRegisterTiles = kManyRegisters ? 4 : 2;
-constexpr int kRegisterTokens = 3;
+// The width at which codes need no unpacking.
+template <class Inputs>
+constexpr int kCellBits = 8 * sizeof(typename Inputs::Cell);
 
-template <int kTokens, class Inputs>
-HWY_INLINE void multiply_in_registers(const UnpackedGroup<Inputs>* weights, int groups, const Inputs* inputs,
-                                      float* sums) {
-  constexpr int kCount = kTokens * kRegisterTiles;
-  const auto sums_of = [sums](int i) { return sums + i / kRegisterTiles * kPanelRows + i % kRegisterTiles * kLanes; };
+template <int kBits, int kTokens, int kTiles, class Inputs>
+HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int first_token, int first_tile) {
+  using Run = CodeRun<Inputs, kBits>;
+  constexpr int kCount = kTokens * kTiles;
+  constexpr int kRunGroups = kRunWeights / Inputs::kGroup;
+  const Inputs* inputs = product.inputs + first_token;
+  const Strided<float> sums{product.sums + first_token * kPanelRows + first_tile * kLanes, kPanelRows};
+  Strided<const std::byte> codes = product.codes.from(first_tile, 0);
+  const GroupFactors* factors = product.factors + first_tile;
+
   Floats totals[kCount];
   HWY_UNROLL(16)
-  for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums_of(i));
-  for (int group = 0; group < groups; ++group, weights += kPanelTiles) {
-    Ints group_sums[kCount];
-    HWY_UNROLL(16)
-    for (int i = 0; i < kCount; ++i) group_sums[i] = inputs[i / kRegisterTiles].start(group);
-    HWY_UNROLL(16)
-    for (int step = 0; step < Inputs::kGroupSteps; ++step) {
+  for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums.row(i / kTiles) + i % kTiles * kLanes);
+  HWY_UNROLL(1)
+  for (ptrdiff_t run = 0; run < product.runs; ++run, codes.data += Run::kBytes) {
+    if constexpr (kBits < kCellBits<Inputs>) {
+      HWY_UNROLL(4)
+      for (int tile = 0; tile < kTiles; ++tile) prefetch<Run::kBytes>(codes.row(tile) + kPrefetchBytes);
+    }
+    HWY_UNROLL(2)
+    for (int part = 0; part < kRunGroups; ++part, factors += kPanelTiles) {
+      const ptrdiff_t group = run * kRunGroups + part;
+      Ints group_sums[kCount];
+      HWY_UNROLL(16)
+      for (int i = 0; i < kCount; ++i) group_sums[i] = inputs[i / kTiles].start(group);
+      HWY_UNROLL(16)
+      for (int step = 0; step < Inputs::kGroupSteps; ++step) {
+        HWY_UNROLL(16)
+        for (int i = 0; i < kCount; ++i) {
+          const Words weights = Run::unpack(codes.row(i % kTiles), part * Inputs::kGroupSteps + step);
+          group_sums[i] = Inputs::add_step(group_sums[i], weights, inputs[i / kTiles].broadcast(group, step));
+        }
+      }
       HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) {
-        const Ints lane = inputs[i / kRegisterTiles].broadcast(group * Inputs::kGroupSteps + step);
-        group_sums[i] = Inputs::add_step(group_sums[i], weights[i % kRegisterTiles].codes[step], lane);
+        totals[i] = inputs[i / kTiles].add_group(totals[i], group, group_sums[i], factors[i % kTiles]);
       }
-    }
-    HWY_UNROLL(16)
-    for (int i = 0; i < kCount; ++i) {
-      const UnpackedGroup<Inputs>& tile = weights[i % kRegisterTiles];
-      const Floats offset = Inputs::kHasOffset ? tile.offset : hn::Zero(kFloats);
-      totals[i] = inputs[i / kRegisterTiles].add_group(totals[i], group, group_sums[i], tile.scale, offset);
     }
   }
   HWY_UNROLL(16)
-  for (int i = 0; i < kCount; ++i) hn::StoreU(totals[i], kFloats, sums_of(i));
+  for (int i = 0; i < kCount; ++i) hn::StoreU(totals[i], kFloats, sums.row(i / kTiles) + i % kTiles * kLanes);
 }
 
-template <int kTokens, class Inputs>
-HWY_NOINLINE void multiply_unpacked(const UnpackedGroup<Inputs>* weights, int groups, const Inputs* inputs, int tokens,
-                                    float* sums) {
-  for (; tokens >= kTokens; tokens -= kTokens, inputs += kTokens, sums += kTokens * kPanelRows) {
+template <int kBits, int kTokens = 3, class Inputs>
+HWY_NOINLINE void multiply_chunk(const ChunkProduct<Inputs>& product, int token = 0) {
+  constexpr int kTiles = kManyRegisters || kTokens == 1 ? kPanelTiles : 2;
+  for (; token + kTokens <= product.tokens; token += kTokens) {
     HWY_UNROLL(1)
-    for (int tile = 0; tile < kPanelTiles; tile += kRegisterTiles) {
-      multiply_in_registers<kTokens>(weights + tile, groups, inputs, sums + tile * kLanes);
+    for (int tile = 0; tile < kPanelTiles; tile += kTiles) {
+      multiply_in_registers<kBits, kTokens, kTiles>(product, token, tile);
     }
   }
   if constexpr (kTokens > 1) {
-    if (tokens > 0) multiply_unpacked<kTokens - 1>(weights, groups, inputs, tokens, sums);
+    if (token < product.tokens) multiply_chunk<kBits, kTokens - 1>(product, token);
   }
 }
 
-// Many tokens are bound by arithmetic, so each chunk is unpacked once, into the first-level cache.
 template <class Block>
-void multiply_many_tokens(const PanelProduct& product) {
-  using Inputs = typename Tile<Block>::Inputs;
-  static_assert(sizeof(UnpackedGroup<Inputs>) * Inputs::kGroups * kPanelTiles <= kUnpackedBytes);
-  auto* unpacked = reinterpret_cast<UnpackedGroup<Inputs>*>(product.unpacked);
+void multiply_integer_panel(const PanelProduct& product) {
+  using Inputs = typename TileChunk<Block>::Inputs;
+  // Past this, unpacking the codes once into the first-level cache costs less than doing so in registers each time.
+  constexpr int kFewTokens = 9;
+  GroupFactors factors[Inputs::kGroups * kPanelTiles];
+  Words unpacked[kPanelTiles][kChunkRuns * kRunSteps<Inputs>];
+  const Panel panel = product.panel;
   const auto* inputs = reinterpret_cast<const Inputs*>(product.inputs);
-  const std::byte* bytes = product.panel;
-  for (int column = 0; column < product.columns; column += kChunkColumns, inputs += product.tokens) {
-    const int groups = std::min(product.columns - column, kChunkColumns) / Inputs::kGroup;
-    for (int group = 0; group < groups; group += Tile<Block>::kGroups) {
-      for (int tile = 0; tile < kPanelTiles; ++tile, bytes += Tile<Block>::kBytes) {
-        prefetch<Tile<Block>::kBytes>(bytes + kPrefetchBytes);
-        unpack_tile(Tile<Block>(bytes), unpacked + group * kPanelTiles + tile);
-      }
-    }
-    multiply_unpacked<kRegisterTokens>(unpacked, groups, inputs, product.tokens, product.sums);
-  }
-}
 
-template <class Block>
-void multiply_integers(const PanelProduct& product) {
   start_from_bias(product);
-  if (product.tokens == 1) {
-    multiply_one_token<Block>(product);
-  } else {
-    multiply_many_tokens<Block>(product);
+  for (int column = 0; column < product.columns; column += kChunkColumns, inputs += product.tokens) {
+    const TileChunk<Block> chunk(column, product.columns);
+    HWY_UNROLL(1)
+    for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_factors(panel.row(tile), factors + tile);
+    ChunkProduct<Inputs> part{.codes = {panel.data + chunk.codes_start(), panel.stride},
+                              .factors = factors,
+                              .runs = chunk.runs(),
+                              .inputs = inputs,
+                              .tokens = product.tokens,
+                              .sums = product.sums};
+    if (product.tokens == 1) {
+      multiply_chunk<Block::kCodeBits, 1>(part);
+    } else if (product.tokens <= kFewTokens) {
+      multiply_chunk<Block::kCodeBits>(part);
+    } else {
+      HWY_UNROLL(1)
+      for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_codes(panel.row(tile), unpacked[tile]);
+      part.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
+      multiply_chunk<kCellBits<Inputs>>(part);
+    }
   }
 }
 
 template <class Block>
 FormatKernels integer_kernels() {
-  using Inputs = typename Tile<Block>::Inputs;
+  using Inputs = typename TileChunk<Block>::Inputs;
   return {.coding = {sizeof(Inputs), encode_integers<Inputs, Block::kCodeBias>},
-          .block_bytes = kPanelTiles * Tile<Block>::kBytes,
-          .pack = pack_integers<Block>,
+          .block_bytes = TileChunk<Block>::kBlockBytes,
+          .pack_tile = pack_integer_tile<Block>,
           .read_row = read_integer_row<Block>,
-          .multiply = multiply_integers<Block>};
+          .multiply = multiply_integer_panel<Block>};
 }
 
 }  // namespace quern::cpu::HWY_NAMESPACE

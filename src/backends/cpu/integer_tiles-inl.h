@@ -1,4 +1,4 @@
-// The layout of integer formats in memory. A panel is [block][tile], and a tile holds a block of kLanes rows.
+// The layout of integer formats in memory.
 #if defined(QUERN_CPU_INTEGER_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef QUERN_CPU_INTEGER_TILES_INL_H
 #undef QUERN_CPU_INTEGER_TILES_INL_H
@@ -11,146 +11,156 @@
 
 #include "backends/cpu/bit_fields-inl.h"
 #include "backends/cpu/integer_inputs-inl.h"
+#include "backends/cpu/read_codes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
-// A view of one tile: its codes in runs of 32, its groups' scales and offsets, then its blocks' scales and offsets.
+// Codes are packed in runs of this many from each row.
+constexpr int kRunWeights = 32;
+constexpr int kChunkRuns = kChunkColumns / kRunWeights;
+
+template <class Inputs>
+constexpr int kRunSteps = kRunWeights / Inputs::kStepValues;
+
+template <class Inputs, int kBits>
+using CodeRun = BitFields<typename Inputs::Cell, kBits, kRunSteps<Inputs>>;
+
+// A chunk of a tile holds each block's factors, then each run's codes. A row's last chunk may be short.
+// A block's factors are the fields of its groups, then its own scale and offset as halves.
 template <class Block>
-class Tile {
+class TileChunk {
  public:
   using Inputs = typename InputChoice<Block>::Inputs;
-  // Here a group is that of the inputs, which divides that of the weights.
-  static constexpr int kGroups = Block::kBlockWeights / Inputs::kGroup;
+  using Run = CodeRun<Inputs, Block::kCodeBits>;
 
  private:
-  static constexpr int kRunWeights = 32;
-  static constexpr int kRuns = Block::kBlockWeights / kRunWeights;
-  static constexpr int kRunSteps = kRunWeights / Inputs::kStepValues;
-  static constexpr int kWeightGroups = Block::kBlockWeights / Block::kGroupWeights;
+  static constexpr int kGroups = Block::kBlockWeights / Block::kGroupWeights;
   static constexpr int kKinds = Block::kHasOffset ? 2 : 1;  // of factor: scales, and perhaps offsets
   static constexpr bool kTwoLevels = Block::kGroupScaleBits > 0;
+  using Fields = BitFields<uint32_t, kTwoLevels ? Block::kGroupScaleBits : 1, kTwoLevels ? kKinds * kGroups : 0>;
+  static constexpr ptrdiff_t kFactorBytes = Fields::kBytes + kKinds * kLanes * sizeof(Half);
+
   static_assert(Block::kBlockWeights % kRunWeights == 0 && kChunkColumns % Block::kBlockWeights == 0);
   static_assert(Block::kGroupWeights % Inputs::kGroup == 0 && Block::kCodeBits <= 8);
 
-  using Codes = BitFields<typename Inputs::Cell, Block::kCodeBits, kRunSteps>;
-  using Factors = BitFields<uint32_t, kTwoLevels ? Block::kGroupScaleBits : 1, kTwoLevels ? kKinds * kWeightGroups : 0>;
-  static constexpr ptrdiff_t kFactorsStart = kRuns * Codes::kBytes;
-  static constexpr ptrdiff_t kHalvesStart = kFactorsStart + Factors::kBytes;
-
  public:
-  static constexpr ptrdiff_t kBytes = kHalvesStart + kKinds * kLanes * sizeof(Half);
+  static constexpr ptrdiff_t kBlockBytes = kFactorBytes + Block::kBlockWeights / kRunWeights * Run::kBytes;
 
-  HWY_INLINE explicit Tile(const std::byte* bytes) : bytes_(bytes) {}
+  // The chunk that starts at `column` of a tile of `columns`.
+  HWY_INLINE TileChunk(size_t column, size_t columns)
+      : first_block_(column / Block::kBlockWeights),
+        blocks_(Block::kBlockWeights == kChunkColumns
+                    ? 1
+                    : std::min<size_t>(columns - column, kChunkColumns) / Block::kBlockWeights) {}
 
-  static HWY_INLINE void pack(const Block* const* blocks, std::byte* tile) {
-    HWY_ALIGN uint32_t steps[kRuns * kRunSteps][kLanes];
-    HWY_ALIGN uint32_t factors[kKinds * kWeightGroups][kLanes];
+  [[nodiscard]] HWY_INLINE int runs() const { return blocks_ * (Block::kBlockWeights / kRunWeights); }
+  // From the start of the tile.
+  [[nodiscard]] HWY_INLINE ptrdiff_t codes_start() const { return factors_start(blocks_); }
+
+  void pack(const std::array<const std::byte*, kLanes>& rows, std::byte* tile) const {
+    HWY_ALIGN uint32_t steps[kChunkRuns * kRunSteps<Inputs>][kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      uint8_t codes[kChunkColumns] = {};
+      const Block* blocks = reinterpret_cast<const Block*>(rows[lane]) + first_block_;
+      for (int block = 0; block < blocks_; ++block) read_codes(blocks + block, codes + block * Block::kBlockWeights);
+      typename Inputs::Cell cells[kChunkColumns];
+      std::copy_n(codes, kChunkColumns, cells);
+      for (int step = 0; step < runs() * kRunSteps<Inputs>; ++step) {
+        std::memcpy(&steps[step][lane], cells + step * Inputs::kStepValues, sizeof(uint32_t));
+      }
+    }
+    for (int run = 0; run < runs(); ++run) {
+      Run::pack(steps[run * kRunSteps<Inputs>], tile + codes_start() + run * Run::kBytes);
+    }
+    for (int block = 0; block < blocks_; ++block) pack_factors(rows, first_block_ + block, tile + factors_start(block));
+  }
+
+  // Fills factors[g * kPanelTiles] for each group g of the inputs.
+  HWY_INLINE void unpack_factors(const std::byte* tile, GroupFactors* HWY_RESTRICT factors) const {
+    for (int block = 0; block < blocks_; ++block) {
+      const std::byte* fields = tile + factors_start(block);
+      prefetch<kFactorBytes>(fields + kPrefetchBytes);
+      HWY_UNROLL(16)
+      for (int start = 0; start < Block::kBlockWeights; start += Inputs::kGroup, factors += kPanelTiles) {
+        const int group = start / Block::kGroupWeights;
+        factors->scale = factor<0, Block::kGroupScaleBias>(fields, group);
+        if constexpr (Block::kHasOffset) factors->offset = factor<1, 0>(fields, group);
+      }
+    }
+  }
+
+  // Gives each code a cell of its own.
+  HWY_INLINE void unpack_codes(const std::byte* tile, Words* HWY_RESTRICT steps) const {
+    for (int run = 0; run < runs(); ++run) {
+      const std::byte* packed = tile + codes_start() + run * Run::kBytes;
+      prefetch<Run::kBytes>(packed + kPrefetchBytes);
+      HWY_UNROLL(16)
+      for (int step = 0; step < kRunSteps<Inputs>; ++step) *steps++ = Run::unpack(packed, step);
+    }
+  }
+
+ private:
+  [[nodiscard]] HWY_INLINE ptrdiff_t factors_start(int block) const {
+    return first_block_ * kBlockBytes + block * kFactorBytes;
+  }
+
+  static void pack_factors(const std::array<const std::byte*, kLanes>& rows, ptrdiff_t index, std::byte* packed) {
+    HWY_ALIGN uint32_t fields[kKinds * kGroups][kLanes];
     Half halves[2][kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const Block& block = *blocks[lane];
-      uint32_t row_steps[kRuns * kRunSteps];
-      read_codes(block, row_steps);
-      for (int step = 0; step < kRuns * kRunSteps; ++step) steps[step][lane] = row_steps[step];
+      const Block& block = reinterpret_cast<const Block*>(rows[lane])[index];
       HWY_UNROLL(16)
-      for (int group = 0; group < kWeightGroups; ++group) {
-        factors[group * kKinds][lane] = block.group_scale(group) + Block::kGroupScaleBias;
-        if constexpr (Block::kHasOffset) factors[group * kKinds + 1][lane] = block.group_offset(group);
+      for (int group = 0; group < kGroups; ++group) {
+        fields[group * kKinds][lane] = block.group_scale(group) + Block::kGroupScaleBias;
+        if constexpr (Block::kHasOffset) fields[group * kKinds + 1][lane] = block.group_offset(group);
       }
       halves[0][lane] = block.scale();
       halves[1][lane] = block.offset();
     }
-    for (int run = 0; run < kRuns; ++run) {
-      Codes::pack(reinterpret_cast<const std::byte*>(steps[run * kRunSteps]), tile + run * Codes::kBytes);
-    }
-    Factors::pack(reinterpret_cast<const std::byte*>(factors), tile + kFactorsStart);
-    std::memcpy(tile + kHalvesStart, halves, kBytes - kHalvesStart);
+    Fields::pack(fields[0], packed);
+    std::memcpy(packed + Fields::kBytes, halves, kFactorBytes - Fields::kBytes);
   }
 
-  [[nodiscard]] HWY_INLINE Words codes(int step) const {
-    return Codes::unpack(bytes_ + step / kRunSteps * Codes::kBytes, step % kRunSteps);
-  }
-
-  [[nodiscard]] HWY_INLINE Floats scale(int group) const { return factor(group, 0, Block::kGroupScaleBias); }
-
-  [[nodiscard]] HWY_INLINE Floats offset(int group) const {
-    if constexpr (Block::kHasOffset) return factor(group, 1, 0);
-    return hn::Zero(kFloats);
-  }
-
- private:
-  // Unrolled in full, the format's accessors have constant indexes, and the compiler vectorizes them.
-  static HWY_NOINLINE HWY_FLATTEN void read_codes(const Block& block, uint32_t* HWY_RESTRICT steps) {
-    typename Inputs::Cell cells[Block::kBlockWeights];
-    HWY_UNROLL(256)
-    for (int i = 0; i < Block::kBlockWeights; ++i) cells[i] = block.code(i);
-    std::memcpy(steps, cells, sizeof cells);
-  }
-
-  [[nodiscard]] HWY_INLINE Floats factor(int group, int kind, int bias) const {
-    const Floats shared = load_floats(reinterpret_cast<const Half*>(bytes_ + kHalvesStart) + kind * kLanes);
+  // A half times a field is exact in float, so this is the format's own value.
+  template <int kKind, int kBias>
+  static HWY_INLINE Floats factor(const std::byte* fields, int group) {
+    const Floats shared = load_floats(reinterpret_cast<const Half*>(fields + Fields::kBytes) + kKind * kLanes);
     if constexpr (!kTwoLevels) return shared;
-    const int field = group * Inputs::kGroup / Block::kGroupWeights * kKinds + kind;
-    const Ints own = hn::BitCast(kInts, Factors::unpack(bytes_ + kFactorsStart, field));
-    return hn::Mul(shared, hn::ConvertTo(kFloats, hn::Sub(own, hn::Set(kInts, bias))));
+    const Floats own = hn::ConvertTo(kFloats, hn::BitCast(kInts, Fields::unpack(fields, group * kKinds + kKind)));
+    if constexpr (kBias == 0) return hn::Mul(shared, own);
+    return hn::MulSub(shared, own, hn::Mul(shared, hn::Set(kFloats, kBias)));
   }
 
-  const std::byte* bytes_;
+  ptrdiff_t first_block_;
+  int blocks_;
 };
 
 template <class Block>
-void pack_integers(const Matrix& matrix, int64_t first_row, std::byte* panel) {
-  const Block* blocks[kPanelRows];
-  for (int row = 0; row < kPanelRows; ++row) {
-    blocks[row] = reinterpret_cast<const Block*>(matrix.row(std::min(first_row + row, matrix.rows - 1)));
-  }
-  for (int64_t column = 0; column < matrix.columns; column += Block::kBlockWeights) {
-    for (int tile = 0; tile < kPanelTiles; ++tile, panel += Tile<Block>::kBytes) {
-      Tile<Block>::pack(blocks + tile * kLanes, panel);
-    }
-    for (const Block*& block : blocks) ++block;
-  }
-}
-
-// One group of a tile with each code in a cell of its own, which is the same for many formats.
-template <class Inputs>
-struct UnpackedGroup {
-  Words codes[Inputs::kGroupSteps];
-  Floats scale, offset;
-};
-
-// Fills groups[0], groups[kPanelTiles] and so on.
-template <class Block, class Inputs>
-HWY_NOINLINE void unpack_tile(Tile<Block> tile, UnpackedGroup<Inputs>* HWY_RESTRICT groups) {
-  HWY_UNROLL(16)
-  for (int group = 0; group < Tile<Block>::kGroups; ++group) {
-    UnpackedGroup<Inputs>& unpacked = groups[group * kPanelTiles];
-    HWY_UNROLL(16)
-    for (int step = 0; step < Inputs::kGroupSteps; ++step) {
-      unpacked.codes[step] = tile.codes(group * Inputs::kGroupSteps + step);
-    }
-    unpacked.scale = tile.scale(group);
-    if constexpr (Inputs::kHasOffset) unpacked.offset = tile.offset(group);
+void pack_integer_tile(const Matrix& matrix, int64_t first_row, std::byte* tile) {
+  const auto rows = source_rows(matrix, first_row);
+  for (int64_t column = 0; column < matrix.columns; column += kChunkColumns) {
+    TileChunk<Block>(column, matrix.columns).pack(rows, tile);
   }
 }
 
 template <class Block>
-void read_integer_row(const std::byte* panel, int row, std::span<float> weights) {
-  using Inputs = typename Tile<Block>::Inputs;
-  const std::byte* tile = panel + row / kLanes * Tile<Block>::kBytes;
-  const size_t lane = row % kLanes;
-  UnpackedGroup<Inputs> groups[Tile<Block>::kGroups * kPanelTiles];
-  for (auto weight = weights.begin(); weight != weights.end(); tile += kPanelTiles * Tile<Block>::kBytes) {
-    unpack_tile(Tile<Block>(tile), groups);
-    for (int group = 0; group < Tile<Block>::kGroups; ++group) {
-      const UnpackedGroup<Inputs>& unpacked = groups[group * kPanelTiles];
-      const float scale = hn::ExtractLane(unpacked.scale, lane);
-      const float offset = Block::kHasOffset ? hn::ExtractLane(unpacked.offset, lane) : 0;
-      for (const Words& step : unpacked.codes) {
-        using Cells = std::array<typename Inputs::Cell, Inputs::kStepValues>;
-        for (const int code : std::bit_cast<Cells>(hn::ExtractLane(step, lane))) {
-          *weight++ = scale * static_cast<float>(code - Block::kCodeBias) + offset;
-        }
+void read_integer_row(const std::byte* tile, int row, std::span<float> weights) {
+  using Inputs = typename TileChunk<Block>::Inputs;
+  GroupFactors factors[Inputs::kGroups * kPanelTiles];
+  Words steps[kChunkRuns * kRunSteps<Inputs>];
+  for (size_t column = 0; column < weights.size(); column += kChunkColumns) {
+    const TileChunk<Block> chunk(column, weights.size());
+    chunk.unpack_factors(tile, factors);
+    chunk.unpack_codes(tile, steps);
+    float* weight = &weights[column];
+    for (int step = 0; step < chunk.runs() * kRunSteps<Inputs>; ++step) {
+      const GroupFactors& group = factors[step / Inputs::kGroupSteps * kPanelTiles];
+      const float scale = hn::ExtractLane(group.scale, row);
+      const float offset = Block::kHasOffset ? hn::ExtractLane(group.offset, row) : 0;
+      using Cells = std::array<typename Inputs::Cell, Inputs::kStepValues>;
+      for (const int code : std::bit_cast<Cells>(hn::ExtractLane(steps[step], row))) {
+        *weight++ = scale * static_cast<float>(code - Block::kCodeBias) + offset;
       }
     }
   }

@@ -33,6 +33,7 @@ constexpr Kernels kKernels{.name = HWY_TARGET == HWY_AVX3_DL     ? "avx512-vnni"
                                    : HWY_TARGET == HWY_AVX2      ? "avx2"
                                    : HWY_TARGET == HWY_NEON_BF16 ? "neon-dot"
                                                                  : "portable",
+                           .tile_rows = kLanes,
                            .panel_rows = kPanelRows,
                            .for_format = for_format,
                            .normalize = normalize,

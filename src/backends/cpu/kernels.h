@@ -14,10 +14,10 @@ namespace quern::cpu {
 constexpr int kChunkColumns = 256;
 // The floats in the widest vector of any instruction set.
 constexpr int kMaxLanes = 16;
-// Room for one chunk of a panel with its codes unpacked.
-constexpr size_t kUnpackedBytes = size_t{48} << 10;
+// A tile has a row of a matrix in each lane of a vector, and a panel has this many tiles.
+constexpr ptrdiff_t kPanelTiles = 4;
 // How far ahead of their reads the kernels prefetch weights.
-constexpr size_t kPrefetchBytes = 2048;
+constexpr size_t kPrefetchBytes = 1024;
 
 template <class Integer>
 constexpr Integer divide_up(Integer value, std::type_identity_t<Integer> divisor) {
@@ -28,6 +28,19 @@ template <class Integer>
 constexpr Integer round_up(Integer value, std::type_identity_t<Integer> multiple) {
   return divide_up(value, multiple) * multiple;
 }
+
+// Rows that lie `stride` elements apart.
+template <class Element>
+struct Strided {
+  Element* data;
+  ptrdiff_t stride;
+
+  [[nodiscard]] Element* row(ptrdiff_t index) const { return data + index * stride; }
+  [[nodiscard]] Strided from(ptrdiff_t index, ptrdiff_t column) const { return {row(index) + column, stride}; }
+};
+
+// Its rows are tiles.
+using Panel = Strided<std::byte>;
 
 // The form in which a format's products read their inputs: [chunk][token], each of chunk_bytes.
 struct InputCoding {
@@ -40,22 +53,20 @@ struct InputCoding {
 
 // sums[token][row] = bias[row] + the panel's row times the token's input
 struct PanelProduct {
-  const std::byte* panel;
+  Panel panel;
   int columns;
   std::span<const float> bias;  // from the panel's first row on; zeros after its end
   const std::byte* inputs;
   int tokens;
   float* sums;
-  std::byte* unpacked;  // scratch of kUnpackedBytes
 };
 
-// A panel is Kernels::panel_rows rows of a matrix, repacked so that each vector lane works on a row of its own.
 struct FormatKernels {
   InputCoding coding;
-  size_t block_bytes;  // of one block of each row of a panel
+  size_t block_bytes;  // of one block of each row of a tile
   // Rows past the end of the matrix repeat its last row.
-  void (*pack)(const Matrix& matrix, int64_t first_row, std::byte* panel);
-  void (*read_row)(const std::byte* panel, int row, std::span<float> weights);
+  void (*pack_tile)(const Matrix& matrix, int64_t first_row, std::byte* tile);
+  void (*read_row)(const std::byte* tile, int row, std::span<float> weights);
   void (*multiply)(const PanelProduct& product);
 };
 
@@ -91,7 +102,7 @@ struct SegmentAttention {
 // A value's result from these never depends on which other tokens, rows or queries share the call.
 struct Kernels {
   std::string_view name;
-  int panel_rows;
+  int tile_rows, panel_rows;
   FormatKernels (*for_format)(Format format);
   // `input` and `output` have the length of the norm's gain, and may be the same.
   void (*normalize)(const Norm& norm, const float* input, float* output);

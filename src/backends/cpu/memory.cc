@@ -14,7 +14,6 @@
 namespace quern::cpu {
 
 void Buffer::allocate(size_t bytes) {
-  constexpr size_t kCacheLine = 64;
   constexpr size_t kHugePage = size_t{2} << 20;
   memory_.reset();
   size_ = 0;

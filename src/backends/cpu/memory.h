@@ -9,6 +9,8 @@
 
 namespace quern::cpu {
 
+constexpr size_t kCacheLine = 64;
+
 // Uninitialized memory, aligned for any vector, and on huge pages if it is large. Untouched pages cost nothing.
 class Buffer {
  public:

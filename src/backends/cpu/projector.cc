@@ -20,8 +20,7 @@ void Projector::project(const Input& input, std::initializer_list<Output> output
     const Operand* operand = operands_.data();
     const Output* output = outputs.begin();
     for (; panel >= operand->matrix->panels(); ++operand, ++output) panel -= operand->matrix->panels();
-    Scratch& scratch = scratch_[thread];
-    deliver(multiply(*operand, panel, scratch.sums, scratch), *operand, panel, output->rows, output->add);
+    deliver(multiply(*operand, panel, scratch_[thread].sums), *operand, panel, output->rows, output->add);
   });
 }
 
@@ -32,8 +31,8 @@ void Projector::expand(Rows stream, const FeedForwardStep& step, Rows hidden) {
 
   pool_.for_each(operands_[0].matrix->panels(), [&](int64_t panel, int thread) {
     Scratch& scratch = scratch_[thread];
-    float* sums = multiply(operands_[0], panel, scratch.sums, scratch);
-    const float* factors = step.gate ? multiply(operands_[1], panel, scratch.factors, scratch) : nullptr;
+    float* sums = multiply(operands_[0], panel, scratch.sums);
+    const float* factors = step.gate ? multiply(operands_[1], panel, scratch.factors) : nullptr;
     kernels_.activate(step.activation, std::span(sums, stream.size() * kernels_.panel_rows), factors);
     deliver(sums, operands_[0], panel, hidden, false);
   });
@@ -66,7 +65,7 @@ void Projector::prepare(const Input& input, std::span<const Projection* const> p
   });
 }
 
-float* Projector::multiply(const Operand& operand, int64_t panel, Buffer& sums, Scratch& scratch) const {
+float* Projector::multiply(const Operand& operand, int64_t panel, Buffer& sums) const {
   const size_t rows = kernels_.panel_rows;
   const auto bias = operand.bias.empty() ? operand.bias : operand.bias.subspan(panel * rows);
   const PanelProduct product{.panel = operand.matrix->panel(panel),
@@ -74,8 +73,7 @@ float* Projector::multiply(const Operand& operand, int64_t panel, Buffer& sums, 
                              .bias = bias,
                              .inputs = operand.inputs,
                              .tokens = tokens_,
-                             .sums = sums.reserve<float>(tokens_ * rows),
-                             .unpacked = scratch.unpacked.reserve<std::byte>(kUnpackedBytes)};
+                             .sums = sums.reserve<float>(tokens_ * rows)};
   operand.matrix->kernels.multiply(product);
   return product.sums;
 }

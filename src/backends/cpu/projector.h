@@ -38,11 +38,11 @@ class Projector {
     std::byte* inputs;
   };
   struct Scratch {
-    Buffer normalized, unpacked, sums, factors;
+    Buffer normalized, sums, factors;
   };
 
   void prepare(const Input& input, std::span<const Projection* const> projections);
-  float* multiply(const Operand& operand, int64_t panel, Buffer& sums, Scratch& scratch) const;
+  float* multiply(const Operand& operand, int64_t panel, Buffer& sums) const;
   void deliver(const float* sums, const Operand& operand, int64_t panel, Rows rows, bool add) const;
 
   const Weights& weights_;

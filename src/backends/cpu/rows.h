@@ -22,7 +22,7 @@ class RowBuffer {
   // Returns `count` rows of `width` floats, with unknown contents.
   std::vector<float*>& resize(size_t count, size_t width) {
     // Rows a power of two apart would compete for the same few sets of the cache.
-    constexpr size_t kLineFloats = 16;
+    constexpr size_t kLineFloats = kCacheLine / sizeof(float);
     const size_t stride = ((width + kLineFloats - 1) / kLineFloats | 1) * kLineFloats;
     auto* memory = memory_.reserve<float>(count * stride);
     rows_.resize(count);

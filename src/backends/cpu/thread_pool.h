@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "backends/cpu/memory.h"
+
 namespace quern::cpu {
 
 // Threads that share loops with their owner. They spin between loops, and sleep when none has come for a while.
@@ -42,8 +44,6 @@ class ThreadPool {
   void take_tasks(int thread);
   void serve(int thread);
   void stop();
-
-  static constexpr size_t kCacheLine = 64;
 
   // A thread reads loop_ only while it holds unfinished tasks, so the owner is then not writing it.
   alignas(kCacheLine) std::atomic<int64_t> unclaimed_ = 0;

@@ -9,6 +9,9 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
+#include <array>
+
 #include "backends/cpu/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,10 +31,8 @@ constexpr Tag<uint32_t> kWords;
 constexpr hn::Rebind<uint16_t, Tag<float>> kHalfBits;
 constexpr hn::Rebind<hwy::float16_t, Tag<float>> kHalves;
 
-// A tile has a row in each lane.
 constexpr ptrdiff_t kLanes = hn::MaxLanes(kFloats);
 constexpr ptrdiff_t kVectorBytes = kLanes * sizeof(float);
-constexpr ptrdiff_t kPanelTiles = 4;
 constexpr ptrdiff_t kPanelRows = kPanelTiles * kLanes;
 static_assert(kLanes >= 4 && kLanes <= kMaxLanes && !HWY_HAVE_SCALABLE);
 
@@ -73,6 +74,13 @@ template <size_t kBytes>
 HWY_INLINE void prefetch(const void* start) {
   HWY_UNROLL(64)
   for (size_t offset = 0; offset < kBytes; offset += 64) hwy::Prefetch(static_cast<const std::byte*>(start) + offset);
+}
+
+// Where each row of a tile starts in the file.
+inline std::array<const std::byte*, kLanes> source_rows(const Matrix& matrix, int64_t first_row) {
+  std::array<const std::byte*, kLanes> rows{};
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = matrix.row(std::min(first_row + lane, matrix.rows - 1));
+  return rows;
 }
 
 HWY_INLINE void start_from_bias(const PanelProduct& product) {

@@ -5,35 +5,46 @@
 namespace quern::cpu {
 namespace {
 
-// In the order of their use, so that the prefetch past the end of one starts on the next.
-std::vector<Matrix> matrices_of(const Plan& plan) {
-  std::vector<Matrix> matrices;
+// Matrices of one shape whose panels are used in turns.
+using Interleaved = std::vector<Matrix>;
+
+std::vector<Interleaved> matrices_in_order_of_use(const Plan& plan) {
+  std::vector<Interleaved> matrices;
   for (const Step& step : plan.steps) {
     if (const auto* attention = std::get_if<AttentionStep>(&step)) {
-      matrices.insert(matrices.end(), {attention->query.weights, attention->key.weights, attention->value.weights,
-                                       attention->output.weights});
+      for (const Projection* projection : {&attention->query, &attention->key, &attention->value, &attention->output}) {
+        matrices.push_back({projection->weights});
+      }
     } else {
-      const auto& feed_forward = std::get<FeedForwardStep>(step);
-      if (feed_forward.gate) matrices.push_back(feed_forward.gate->weights);
-      matrices.insert(matrices.end(), {feed_forward.up.weights, feed_forward.down.weights});
+      const auto& [norm, gate, up, down, activation] = std::get<FeedForwardStep>(step);
+      matrices.push_back(gate ? Interleaved{gate->weights, up.weights} : Interleaved{up.weights});
+      matrices.push_back({down.weights});
     }
   }
-  matrices.insert(matrices.end(), {plan.output.weights, plan.token_embedding});
-  if (plan.position_embedding) matrices.push_back(*plan.position_embedding);
+  matrices.push_back({plan.output.weights});
+  matrices.push_back({plan.token_embedding});
+  if (plan.position_embedding) matrices.push_back({*plan.position_embedding});
   return matrices;
+}
+
+PackedMatrix describe(const Matrix& source, const Kernels& kernels) {
+  const FormatKernels format = kernels.for_format(source.format);
+  const size_t blocks = source.columns / format_info(source.format).block_weights;
+  return {format, source.rows, static_cast<int>(source.columns), kernels.tile_rows, blocks * format.block_bytes};
 }
 
 // Goes by slices, so that little of the file is resident beside its copy.
 void pack(const Matrix& source, const PackedMatrix& target, const MappedFiles& files, ThreadPool& pool) {
   constexpr size_t kSliceBytesPerThread = size_t{4} << 20;
-  const auto slice = static_cast<int64_t>(divide_up(kSliceBytesPerThread, target.panel_bytes)) * pool.threads();
-  for (int64_t first = 0; first < target.panels(); first += slice) {
-    const int64_t count = std::min(slice, target.panels() - first);
-    pool.for_each(count, [&](int64_t panel, int /*thread*/) {
-      target.kernels.pack(source, (first + panel) * target.panel_rows, target.panel(first + panel));
+  const auto slice = static_cast<int64_t>(divide_up(kSliceBytesPerThread, target.tile_bytes)) * pool.threads();
+  const int64_t tiles = target.panels() * kPanelTiles;
+  const auto source_of = [&](int64_t tile) { return source.row(std::min(tile * target.tile_rows, source.rows)); };
+  for (int64_t first = 0; first < tiles; first += slice) {
+    const int64_t count = std::min(slice, tiles - first);
+    pool.for_each(count, [&](int64_t tile, int /*thread*/) {
+      target.kernels.pack_tile(source, (first + tile) * target.tile_rows, target.tile(first + tile));
     });
-    const int64_t end_row = std::min(source.rows, (first + count) * target.panel_rows);
-    files.release({source.row(first * target.panel_rows), source.row(end_row)});
+    files.release({source_of(first), source_of(first + count)});
   }
 }
 
@@ -42,26 +53,32 @@ void pack(const Matrix& source, const PackedMatrix& target, const MappedFiles& f
 Weights::Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool) {
   struct Placement {
     Matrix source;
-    size_t start;
+    PackedMatrix* target;
+    size_t start;  // in each strip
   };
   std::vector<Placement> placements;
-  size_t bytes = 0;
-  for (const Matrix& source : matrices_of(plan)) {
-    const FormatKernels format = kernels.for_format(source.format);
-    const size_t blocks = source.columns / format_info(source.format).block_weights;
-    const PackedMatrix packed{format, source.rows, static_cast<int>(source.columns), kernels.panel_rows,
-                              blocks * format.block_bytes};
-    if (!matrices_.emplace(key_of(source), packed).second) continue;
-    placements.push_back({source, bytes});
-    bytes += round_up(packed.panels() * packed.panel_bytes, kMaxLanes * sizeof(float));
+  size_t strip_bytes = 0;
+  for (const Interleaved& sources : matrices_in_order_of_use(plan)) {
+    const size_t first = placements.size();
+    size_t panel_stride = 0;
+    for (const Matrix& source : sources) {
+      const auto [entry, is_new] = matrices_.emplace(key_of(source), describe(source, kernels));
+      if (!is_new) continue;
+      placements.push_back({source, &entry->second, strip_bytes + panel_stride});
+      panel_stride += round_up(entry->second.tile_bytes, kCacheLine);
+    }
+    for (size_t i = first; i < placements.size(); ++i) placements[i].target->panel_stride = panel_stride;
+    strip_bytes += (*this)[sources.front()].panels() * panel_stride;
   }
 
-  auto* memory = memory_.reserve<std::byte>(bytes + kPrefetchBytes);
+  // The strips start evenly spread over the sets of the first-level cache.
+  constexpr size_t kCacheWay = 4096;
+  strip_bytes = round_up(strip_bytes + kPrefetchBytes, kCacheWay) + kCacheWay / kPanelTiles;
+  auto* memory = memory_.reserve<std::byte>(kPanelTiles * strip_bytes);
   const MappedFiles files;
-  for (const auto& [source, start] : placements) {
-    PackedMatrix& target = matrices_.at(key_of(source));
-    target.data = memory + start;
-    pack(source, target, files, pool);
+  for (const auto& [source, target, start] : placements) {
+    target->first_panel = {memory + start, static_cast<ptrdiff_t>(strip_bytes)};
+    pack(source, *target, files, pool);
   }
 }
 

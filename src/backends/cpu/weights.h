@@ -16,18 +16,23 @@ struct PackedMatrix {
   FormatKernels kernels;
   int64_t rows;
   int columns;
-  int panel_rows;
-  size_t panel_bytes;
-  std::byte* data = nullptr;
+  int tile_rows;
+  size_t tile_bytes;
+  Panel first_panel{};
+  ptrdiff_t panel_stride = 0;
 
-  [[nodiscard]] int64_t panels() const { return divide_up(rows, panel_rows); }
-  [[nodiscard]] std::byte* panel(int64_t index) const { return data + index * panel_bytes; }
+  [[nodiscard]] int64_t panels() const { return divide_up(rows, tile_rows * kPanelTiles); }
+  [[nodiscard]] Panel panel(int64_t index) const { return first_panel.from(0, index * panel_stride); }
+  [[nodiscard]] std::byte* tile(int64_t index) const { return panel(index / kPanelTiles).row(index % kPanelTiles); }
   void read_row(int64_t row, float* weights) const {
-    kernels.read_row(panel(row / panel_rows), static_cast<int>(row % panel_rows), std::span(weights, columns));
+    kernels.read_row(tile(row / tile_rows), static_cast<int>(row % tile_rows), std::span(weights, columns));
   }
 };
 
 // The one copy of a plan's matrices that the backend keeps. It doesn't need the plan's storage once it is made.
+//
+// One core reads several distant streams faster than a single one. So the memory is kPanelTiles strips, each with one
+// tile of every panel in the order of use, and a step sweeps them side by side.
 class Weights {
  public:
   Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool);
