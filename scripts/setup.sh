@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for a job: scripts/setup.sh build|test|lint
+# Installs what is missing for a job: scripts/setup.sh build|test|lint|lint-cuda
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -66,17 +66,20 @@ case ${1-} in
   test)
     need python3-venv python3 -c 'import ensurepip'
     install_system_packages
-    install_python_packages gguf numpy pytest safetensors sentencepiece torch transformers
+    install_python_packages gguf numpy protobuf pytest safetensors sentencepiece torch transformers
     ;;
   lint)
     need python3-venv python3 -c 'import ensurepip'
     need clang-format command -v clang-format
-    need clang-tidy command -v run-clang-tidy
+    need clang-tidy command -v clang-tidy
     install_system_packages
     install_python_packages mypy numpy ruff
     ;;
+  lint-cuda)
+    install_from_conda_forge .clang "" clang-22 clang-tools
+    ;;
   *)
-    echo "usage: $0 build|test|lint" >&2
+    echo "usage: $0 build|test|lint|lint-cuda" >&2
     exit 2
     ;;
 esac
