@@ -1,8 +1,6 @@
 quern_library(host_sampler SOURCES host_sampler.cc)
 add_subdirectory(reference)
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
-  add_subdirectory(cpu)
-endif()
+add_subdirectory(cpu)
 
 quern_library(backends SOURCES devices.cc USES quern_cpu quern_reference)
 target_compile_definitions(quern_backends PRIVATE QUERN_CUDA=$<BOOL:${QUERN_CUDA}>)
