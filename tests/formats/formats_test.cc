@@ -1,4 +1,4 @@
-// What kernels may assume of any format. test_dequantize.py checks the bit layouts against the gguf package.
+// What kernels may assume of any format. tests/oracle checks the bit layouts against the gguf package.
 #include "formats/formats.h"
 
 #include <gmock/gmock.h>
