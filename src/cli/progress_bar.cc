@@ -9,6 +9,10 @@
 
 namespace quern::cli {
 
+ProgressBar::~ProgressBar() {
+  if (!label_.empty() && percent_ < 100) std::cerr << '\n';
+}
+
 void ProgressBar::show(const std::string& label, uint64_t done, uint64_t total) {
   static const uint64_t stride = isatty(STDERR_FILENO) != 0 ? 1 : 10;
   if (total == 0) return;
@@ -24,7 +28,7 @@ void ProgressBar::show(const std::string& label, uint64_t done, uint64_t total) 
 
 DownloadProgress download_bar() {
   return [bar = ProgressBar()](std::string_view file, uint64_t done, uint64_t total) mutable {
-    bar.show(fmt::format("of {:.1f} MB  {}", static_cast<double>(total) / 1e6, file), done, total);
+    bar.show(fmt::format("of {:.3f} MB  {}", static_cast<double>(total) / 1e6, file), done, total);
   };
 }
 

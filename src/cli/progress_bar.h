@@ -9,6 +9,9 @@ namespace quern::cli {
 // A bar on standard error. It moves by the percent on a terminal, and by the tenth elsewhere.
 class ProgressBar {
  public:
+  // Ends the line of an unfinished bar, so that an error starts on its own.
+  ~ProgressBar();
+
   // A new label starts a new bar.
   void show(const std::string& label, uint64_t done, uint64_t total);
 
