@@ -13,13 +13,15 @@
 
 namespace quern::cpu {
 
-void Buffer::allocate(size_t bytes) {
+void Buffer::allocate(size_t count, size_t element_bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   memory_.reset();
   size_ = 0;
   void* memory = nullptr;
-  if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
-    throw Error(fmt::format("out of memory: can't allocate {} MiB", bytes >> 20));
+  size_t bytes = 0;
+  if (__builtin_mul_overflow(count, element_bytes, &bytes) ||
+      posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
+    throw Error(fmt::format("out of memory: can't allocate {} MiB", (count >> 20) * element_bytes));
   }
 #ifdef MADV_HUGEPAGE
   if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);

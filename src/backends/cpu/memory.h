@@ -17,7 +17,7 @@ class Buffer {
   // Makes room for `count` elements. Growing loses the contents.
   template <class Element>
   Element* reserve(size_t count) {
-    if (count * sizeof(Element) > size_) allocate(count * sizeof(Element));
+    if (count > size_ / sizeof(Element)) allocate(count, sizeof(Element));
     return data<Element>();
   }
 
@@ -31,7 +31,7 @@ class Buffer {
     void operator()(void* memory) const { std::free(memory); }
   };
 
-  void allocate(size_t bytes);
+  void allocate(size_t count, size_t element_bytes);
 
   std::unique_ptr<void, Free> memory_;
   size_t size_ = 0;

@@ -1,0 +1,83 @@
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "backends/cpu/cpu_executor.h"
+#include "backends/cpu/each_target.h"
+#include "quern/error.h"
+#include "support/random_plan.h"
+
+namespace quern::test {
+namespace {
+
+// Past two segments of attention.
+constexpr int kTokens = 530;
+constexpr int kPages = cpu::divide_up(kTokens, kPageTokens);
+
+Plan small_plan() {
+  RandomWeights random(1);
+  return random_plan({.formats = {Q8_0::kFormat, Q5_0::kFormat, F16::kFormat, Q4_1::kFormat},
+                      .width = 96,
+                      .vocabulary = 77,
+                      .layers = 2,
+                      .heads = 6,
+                      .head_size = 16,
+                      .hidden = 160},
+                     random);
+}
+
+// The logits of one sequence, fed `piece` tokens at a time.
+std::vector<float> logits_of(Executor& executor, int piece) {
+  constexpr size_t kVocabulary = 77;
+  std::vector<Token> tokens(kTokens);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = static_cast<Token>(i * i % kVocabulary);
+  std::vector<int32_t> pages(kPages);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  std::vector<float> logits(kTokens * kVocabulary);
+  for (int position = 0; position < kTokens; position += piece) {
+    const int count = std::min(piece, kTokens - position);
+    SequenceStep step{.tokens = std::span(tokens).subspan(position, count),
+                      .position = position,
+                      .pages = pages,
+                      .logits = std::span(logits).subspan(position * kVocabulary, count * kVocabulary)};
+    executor.step({&step, 1});
+  }
+  return logits;
+}
+
+class CpuExecutor : public OnEachTarget {
+ protected:
+  static std::unique_ptr<Executor> compile(const Plan& plan, int threads) {
+    return cpu::compile(plan, {.kv_pages = kPages, .threads = threads}, GetParam());
+  }
+};
+
+TEST_P(CpuExecutor, GivesTheSameBitsForAnyThreadsAndAnyCutOfThePrompt) {
+  const Plan plan = small_plan();
+  const std::vector<float> expected = logits_of(*compile(plan, 1), 256);
+  for (const auto& [threads, piece] : {std::pair{1, 1}, {2, 1}, {2, 256}, {3, 7}, {7, 100}}) {
+    EXPECT_TRUE(logits_of(*compile(plan, threads), piece) == expected) << threads << " threads, pieces of " << piece;
+  }
+}
+
+TEST_P(CpuExecutor, KeepsNoHoldOnThePlansStorageAndLeavesItIntact) {
+  Plan plan = small_plan();
+  const auto first = compile(plan, 2);
+  const auto second = compile(plan, 2);
+  const std::weak_ptr storage = plan.storage;
+  plan = {};
+  EXPECT_TRUE(storage.expired());
+  EXPECT_TRUE(logits_of(*first, 256) == logits_of(*second, 256));
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuExecutor, OnEachTarget::all(), OnEachTarget::label);
+
+TEST(CpuTargets, EndWithThePortableOne) { EXPECT_EQ(cpu::instruction_sets().back(), "portable"); }
+
+TEST(CpuTargets, AnUnknownOneIsRefusedWithTheChoices) {
+  EXPECT_THAT([] { cpu::compile(small_plan(), {}, "mmx"); },
+              testing::ThrowsMessage<Error>(testing::ContainsRegex("'mmx'.*portable")));
+}
+
+}  // namespace
+}  // namespace quern::test
