@@ -48,7 +48,8 @@ class Hub : public testing::Test {
 
   std::string answer(const std::string& path) {
     const std::string file = fs::path(path).filename();
-    if (const auto forced = forced_.extract(file)) return forced.mapped();
+    if (forced_.contains(file)) return forced_[file];
+    if (path.starts_with("/owner/older/")) return reply(307, "Location: /owner/tiny/" + path.substr(13) + "\r\n");
     if (!path.starts_with("/owner/tiny/resolve/")) return reply(401);
     if (!files_.contains(file)) return reply(404, "", "Entry not found");
     const std::string commit = fmt::format("X-Repo-Commit: {}\r\n", kCommit);
@@ -68,9 +69,12 @@ class Hub : public testing::Test {
   fs::path cache_ = home_.path() / "hub/models--owner--tiny";
   fs::path snapshot_ = cache_ / "snapshots" / kCommit;
   std::map<std::string, std::string> files_ = TinyRepository().files();
-  std::map<std::string, std::string> forced_;  // a file's next reply
-  LoopbackServer storage_{
-      [this](const std::string& path) { return reply(200, "ETag: \"other\"\r\n", files_[path.substr(1)]); }};
+  std::map<std::string, std::string> forced_;  // the hub's reply for a file, if not the usual one
+  std::string forced_from_storage_;
+  LoopbackServer storage_{[this](const std::string& path) {
+    return forced_from_storage_.empty() ? reply(200, "ETag: \"other\"\r\n", files_[path.substr(1)])
+                                        : forced_from_storage_;
+  }};
   LoopbackServer hub_{[this](const std::string& path) { return answer(path); }};
 
  private:
@@ -110,20 +114,31 @@ TEST_F(Hub, TheTokenDoesNotFollowARedirect) {
   EXPECT_THAT(storage_.take_requests(), testing::ElementsAre(Not(HasSubstr("made-up"))));
 }
 
+TEST_F(Hub, FollowsARenamedModel) { EXPECT_EQ(refusal("owner/older"), "no error"); }
+
 TEST_F(Hub, AFailedDownloadLeavesNothingAndCanBeRepeated) {
-  const std::string whole = reply(200, "ETag: \"tag\"\r\n", files_["model.safetensors"]);
-  for (const auto& [bad, cause] :
-       std::map<std::string, std::string>{{whole.substr(0, 500), "can't download"},
-                                          {"HTTP/1.1 200 X\r\nX-Linked-Size: 9\r\n\r\nshort", "5 of its 9 bytes"},
-                                          {reply(503), "answered 503"},
-                                          {reply(200, "ETag: \"../escape\"\r\n", "x"), "no valid"},
-                                          {reply(200, "", "<html>"), "no valid"}}) {
-    forced_["model.safetensors"] = bad;
+  for (const auto& [bad, cause] : std::map<std::string, std::string>{
+           {reply(200, "", files_["model.safetensors"]).substr(0, 500), "can't download"},
+           {"HTTP/1.1 200 X\r\n\r\nshort", "5 bytes arrived"},
+           {reply(503), "503"}}) {
+    forced_from_storage_ = bad;
     EXPECT_THAT(refusal(), HasSubstr(cause));
-    EXPECT_FALSE(fs::is_symlink(snapshot_ / "model.safetensors"));
+    EXPECT_FALSE(fs::exists(cache_ / "blobs/tag-model.safetensors"));
     EXPECT_FALSE(fs::exists(home_.path() / "hub/.locks/models--owner--tiny/quern.incomplete"));
   }
+  forced_from_storage_.clear();
   EXPECT_EQ(refusal(), "no error");
+}
+
+TEST_F(Hub, CachesNothingFromAServerThatIsNoHub) {
+  for (const auto& [bad, cause] :
+       std::map<std::string, std::string>{{reply(200, "", "<html>"), "no valid x-repo-commit"},
+                                          {reply(200, "X-Repo-Commit: 1\r\nETag: ../up\r\n"), "no valid x-linked-etag"},
+                                          {reply(503), "answered 503"}}) {
+    forced_["config.json"] = bad;
+    EXPECT_THAT(refusal(), HasSubstr(cause));
+    EXPECT_FALSE(fs::exists(cache_));
+  }
 }
 
 TEST_F(Hub, AProgressCallbackCanCancel) {
@@ -148,7 +163,7 @@ TEST_F(Hub, MetadataNeedsNoWeights) {
 TEST_F(Hub, AnUnsupportedModelIsRefusedBeforeItsWeightsAreFetched) {
   files_ = TinyRepository{.config = R"({"hidden_act": "relu"})"}.files();
   EXPECT_THAT(refusal(), HasSubstr("hidden_act"));
-  EXPECT_EQ(hub_.take_requests().size(), 1);
+  EXPECT_THAT(hub_.take_requests(), Each(HasSubstr("config.json")));
 }
 
 TEST_F(Hub, HonoursTheCacheAndOfflineVariables) {

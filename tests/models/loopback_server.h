@@ -11,7 +11,7 @@ namespace quern {
 // An HTTP server on a free loopback port, with one request to a connection.
 class LoopbackServer {
  public:
-  // From a request's path to the whole reply.
+  // From a request's path to the whole reply. A HEAD request gets it without the body.
   using Handler = std::function<std::string(const std::string& path)>;
 
   explicit LoopbackServer(Handler handler);

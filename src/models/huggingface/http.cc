@@ -18,12 +18,9 @@
 namespace quern {
 namespace {
 
-constexpr long kOk = 200;
-
 class Transfer {
  public:
   explicit Transfer(const HttpRequest& request) : request_(request) {
-    if (!file_) throw_write_error();
     if (!curl_) throw Error("libcurl failed to start");
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_USERAGENT, "quern");
@@ -32,11 +29,7 @@ class Transfer {
     set(CURLOPT_CONNECTTIMEOUT, 30L);
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
     set(CURLOPT_LOW_SPEED_TIME, 300L);
-    set(CURLOPT_FOLLOWLOCATION, 1L);
-    set(CURLOPT_MAXREDIRS, 10L);
     set(CURLOPT_PROTOCOLS_STR, request.url.starts_with("http://") ? "http,https" : "https");
-    set(CURLOPT_WRITEFUNCTION, &Transfer::on_body);
-    set(CURLOPT_WRITEDATA, this);
     if (!request.token.empty()) {
       // libcurl drops credentials when a redirect changes the host, port or protocol.
       set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -47,16 +40,33 @@ class Transfer {
     set_from_environment(CURLOPT_CAPATH, {"SSL_CERT_DIR"});
   }
 
-  HttpReply run() {
-    const CURLcode result = curl_easy_perform(curl_.get());
-    if (failure_) std::rethrow_exception(failure_);
-    if (result != CURLE_OK) {
-      throw Error(fmt::format("can't download {}: {}", request_.url,
-                              message_[0] != 0 ? message_.data() : curl_easy_strerror(result)));
+  HttpHead head() {
+    set(CURLOPT_NOBODY, 1L);
+    perform();
+    const char* redirect = info<const char*>(CURLINFO_REDIRECT_URL);
+    HttpHead reply{.status = info<long>(CURLINFO_RESPONSE_CODE), .redirect = redirect != nullptr ? redirect : ""};
+    curl_header* header = nullptr;
+    while ((header = curl_easy_nextheader(curl_.get(), CURLH_HEADER, -1, header)) != nullptr) {
+      std::string name = header->name;
+      std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+      reply.headers[name] = header->value;
     }
-    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) throw_write_error();
-    if (status() == kOk && received_ != total()) request_.progress(received_, received_);
-    return {status(), headers()};
+    return reply;
+  }
+
+  void get(std::function<void(std::string_view)> receive) {
+    receive_ = std::move(receive);
+    set(CURLOPT_FOLLOWLOCATION, 1L);
+    set(CURLOPT_MAXREDIRS, 10L);
+    set(CURLOPT_FAILONERROR, 1L);
+    set(CURLOPT_WRITEFUNCTION, &Transfer::on_body);
+    set(CURLOPT_WRITEDATA, this);
+    perform();
+  }
+
+  // 0 if unknown.
+  [[nodiscard]] uint64_t body_bytes() const {
+    return std::max<curl_off_t>(info<curl_off_t>(CURLINFO_CONTENT_LENGTH_DOWNLOAD_T), 0);
   }
 
  private:
@@ -72,46 +82,27 @@ class Transfer {
     }
   }
 
-  [[noreturn]] void throw_write_error() const {
-    throw Error(
-        fmt::format("can't write {}: {}", request_.destination.string(), std::generic_category().message(errno)));
+  template <class Value>
+  [[nodiscard]] Value info(CURLINFO which) const {
+    Value value{};
+    curl_easy_getinfo(curl_.get(), which, &value);
+    return value;
   }
 
-  [[nodiscard]] long status() const {
-    long code = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &code);
-    return code;
-  }
-
-  [[nodiscard]] uint64_t total() const {
-    curl_off_t length = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
-    return std::max<curl_off_t>(length, 0);
-  }
-
-  [[nodiscard]] std::map<std::string, std::string> headers() const {
-    long redirects = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_COUNT, &redirects);
-    std::map<std::string, std::string> found;
-    for (int reply = 0; reply <= redirects; ++reply) {
-      curl_header* header = nullptr;
-      while ((header = curl_easy_nextheader(curl_.get(), CURLH_HEADER, reply, header)) != nullptr) {
-        std::string name = header->name;
-        std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-        found[name] = header->value;
-      }
+  void perform() {
+    const CURLcode result = curl_easy_perform(curl_.get());
+    if (failure_) std::rethrow_exception(failure_);
+    if (result != CURLE_OK) {
+      throw Error(fmt::format("can't download {}: {}", request_.url,
+                              message_[0] != 0 ? message_.data() : curl_easy_strerror(result)));
     }
-    return found;
   }
 
-  // No exception may pass through libcurl, so one from here or from the caller's progress waits in failure_.
+  // No exception may pass through libcurl, so one waits in failure_.
   static size_t on_body(const char* data, size_t /*one*/, size_t bytes, void* context) {
     auto& self = *static_cast<Transfer*>(context);
-    if (self.status() != kOk) return bytes;
     try {
-      if (std::fwrite(data, 1, bytes, self.file_.get()) != bytes) self.throw_write_error();
-      self.received_ += bytes;
-      self.request_.progress(self.received_, self.total());
+      self.receive_({data, bytes});
       return bytes;
     } catch (...) {
       self.failure_ = std::current_exception();
@@ -122,14 +113,31 @@ class Transfer {
   const HttpRequest& request_;
   std::array<char, CURL_ERROR_SIZE> message_{};
   std::unique_ptr<CURL, void (*)(CURL*)> curl_{curl_easy_init(), curl_easy_cleanup};
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{std::fopen(request_.destination.c_str(), "wbe"), std::fclose};
-  uint64_t received_ = 0;
+  std::function<void(std::string_view)> receive_;
   std::exception_ptr failure_;
 };
 
 }  // namespace
 
-HttpReply http_get(const HttpRequest& request) { return Transfer(request).run(); }
+HttpHead http_head(const HttpRequest& request) { return Transfer(request).head(); }
+
+void http_download(const HttpRequest& request, const std::filesystem::path& destination, const HttpProgress& progress) {
+  const auto check = [&](bool written) {
+    if (!written)
+      throw Error(fmt::format("can't write {}: {}", destination.string(), std::generic_category().message(errno)));
+  };
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(destination.c_str(), "wbe"), std::fclose);
+  check(file != nullptr);
+  Transfer transfer(request);
+  uint64_t done = 0;
+  transfer.get([&](std::string_view part) {
+    check(std::fwrite(part.data(), 1, part.size(), file.get()) == part.size());
+    done += part.size();
+    progress(done, transfer.body_bytes());
+  });
+  check(std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0);
+  if (done != transfer.body_bytes()) progress(done, done);
+}
 
 std::string environment_variable(const char* name) {
   const char* value = std::getenv(name);

@@ -51,7 +51,7 @@ bool is_offline() {
 }
 
 // The first of these headers that the reply has, less an entity tag's quotes. It becomes a name in the cache.
-std::string name_from(const HttpReply& reply, std::initializer_list<const char*> headers) {
+std::string name_from(const HttpHead& reply, std::initializer_list<const char*> headers) {
   for (const char* header : headers) {
     const auto found = reply.headers.find(header);
     if (found == reply.headers.end()) continue;
@@ -60,6 +60,26 @@ std::string name_from(const HttpReply& reply, std::initializer_list<const char*>
     if (is_plain_name(name)) return name;
   }
   throw Error(fmt::format("{} doesn't answer as a model hub does: it sent no valid {}", endpoint(), *headers.begin()));
+}
+
+// What the hub says of a file. It redirects within itself for a renamed model, and elsewhere for a large file's bytes.
+HttpHead describe(const std::string& url) {
+  constexpr int kMaxRedirects = 10;
+  HttpHead reply = http_head({url, access_token()});
+  for (int i = 0;
+       i < kMaxRedirects && reply.redirect.starts_with(endpoint() + "/") && !reply.headers.contains("x-linked-etag");
+       ++i) {
+    reply = http_head({reply.redirect, access_token()});
+  }
+  return reply;
+}
+
+void check_size(const HttpHead& description, const fs::path& download, const std::string& url) {
+  const auto size = description.headers.find(description.redirect.empty() ? "content-length" : "x-linked-size");
+  const std::string received = std::to_string(fs::file_size(download));
+  if (size != description.headers.end() && size->second != received) {
+    throw Error(fmt::format("can't download {}: {} bytes arrived instead of {}", url, received, size->second));
+  }
 }
 
 // The one place where a model's files are written before they are renamed into the cache. Holding it shuts out other
@@ -126,6 +146,10 @@ fs::path HubRepository::get(const std::string& file) {
       fmt::format("{} is not a file or folder here, and {} has no {} under that name", name(), endpoint(), file));
 }
 
+std::string HubRepository::url_of(const std::string& file) const {
+  return fmt::format("{}/{}/resolve/{}/{}", endpoint(), name(), commit_.empty() ? "main" : commit_, file);
+}
+
 fs::path HubRepository::snapshot_path(const std::string& file) const { return folder_ / "snapshots" / commit_ / file; }
 
 fs::path HubRepository::absence_path(const std::string& file) const { return folder_ / ".no_exist" / commit_ / file; }
@@ -146,13 +170,7 @@ bool HubRepository::download(const std::string& file) {
   if (commit_.empty()) read_commit();
   if (is_cached(file)) return true;
 
-  const std::string url =
-      fmt::format("{}/{}/resolve/{}/{}", endpoint(), name(), commit_.empty() ? "main" : commit_, file);
-  const auto report = [&](uint64_t done, uint64_t total) {
-    if (progress_) progress_(file, done, total);
-  };
-  const HttpReply reply =
-      http_get({.url = url, .token = access_token(), .destination = staging.path(), .progress = report});
+  const HttpHead reply = describe(url_of(file));
   if (reply.status == 404) {
     if (!commit_.empty()) staging.write(absence_path(file), "");
     return false;
@@ -161,19 +179,21 @@ bool HubRepository::download(const std::string& file) {
     throw Error(
         fmt::format("{} is not a file or folder here, and {} answered {}: check the name, or set HF_TOKEN if "
                     "the model is gated or private",
-                    name(), url, reply.status));
+                    name(), url_of(file), reply.status));
   }
-  if (reply.status != 200) throw Error(fmt::format("can't download {}: the server answered {}", url, reply.status));
+  if (reply.status >= 400)
+    throw Error(fmt::format("can't download {}: the server answered {}", url_of(file), reply.status));
 
-  const auto size = reply.headers.find("x-linked-size");
-  if (const auto received = fs::file_size(staging.path());
-      size != reply.headers.end() && size->second != std::to_string(received)) {
-    throw Error(fmt::format("can't download {}: {} of its {} bytes arrived", url, received, size->second));
-  }
-  const std::string blob = name_from(reply, {"x-linked-etag", "etag"});
   const bool is_first = commit_.empty();
   if (is_first) commit_ = name_from(reply, {"x-repo-commit"});
-  staging.move_to(folder_ / "blobs" / blob);
+  const std::string blob = name_from(reply, {"x-linked-etag", "etag"});
+  if (!fs::exists(folder_ / "blobs" / blob)) {
+    http_download({url_of(file), access_token()}, staging.path(), [&](uint64_t done, uint64_t total) {
+      if (progress_) progress_(file, done, total);
+    });
+    check_size(reply, staging.path(), url_of(file));
+    staging.move_to(folder_ / "blobs" / blob);
+  }
   fs::create_symlink(fs::path("../../blobs") / blob, staging.path());
   staging.move_to(snapshot_path(file));
   if (is_first) staging.write(folder_ / "refs" / "main", commit_);

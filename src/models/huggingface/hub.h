@@ -18,6 +18,7 @@ class HubRepository : public Repository {
   std::filesystem::path get(const std::string& file) override;
 
  private:
+  [[nodiscard]] std::string url_of(const std::string& file) const;
   [[nodiscard]] std::filesystem::path snapshot_path(const std::string& file) const;
   [[nodiscard]] std::filesystem::path absence_path(const std::string& file) const;
   [[nodiscard]] bool is_cached(const std::string& file) const;
