@@ -1,7 +1,6 @@
 #include "backends/cpu/attention.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 
 namespace quern::cpu {
@@ -92,6 +91,16 @@ void Attention::gather_queries(const Block& block, Scratch& scratch) const {
   }
 }
 
+std::span<const Half*> Attention::find_pages(const Block& block, int head, int segment, SegmentPages& pages) const {
+  const TokenPlace last = tokens_[block.first_token + block.tokens - 1];
+  size_t count = 0;
+  for (int position = segment * kSegmentTokens; position <= last.position && count < pages.size();
+       position += kPageTokens) {
+    pages[count++] = cache_.page(*step_, head, {last.sequence, position});
+  }
+  return std::span(pages).first(count);
+}
+
 void Attention::attend_to_segment(const Block& block, int segment, Scratch& scratch, Result result) const {
   const int start = segment * kSegmentTokens;
   const TokenPlace first = tokens_[block.first_token];
@@ -99,12 +108,12 @@ void Attention::attend_to_segment(const Block& block, int segment, Scratch& scra
   for (int query = 0; query < query_count(block); ++query) {
     visible[query] = std::min(first.position + query / group_ + 1 - start, kSegmentTokens);
   }
-  std::array<const Half*, kSegmentTokens / kPageTokens> pages{};
-  for (int seen = 0; seen < visible.back(); seen += kPageTokens) {
-    pages[seen / kPageTokens] = cache_.page(*step_, block.head, {first.sequence, start + seen});
-  }
+  const bool is_last = segment + 1 == block.segments;
+  const int next_head = is_last ? (block.head + 1) % step_->kv_heads : block.head;
+  SegmentPages pages, next_pages;
   kernels_.attend({.layout = layout_,
-                   .pages = pages,
+                   .pages = find_pages(block, block.head, segment, pages),
+                   .next_pages = find_pages(block, next_head, is_last ? 0 : segment + 1, next_pages),
                    .queries = scratch.queries.data<float>(),
                    .visible = visible,
                    .scores = scratch.scores.reserve<float>(visible.size() * kSegmentTokens),

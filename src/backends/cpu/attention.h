@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -39,10 +40,13 @@ class Attention {
     Results results;
   };
 
+  using SegmentPages = std::array<const Half*, kSegmentTokens / kPageTokens>;
+
   void cut_blocks();
   void attend_whole_blocks();
   void attend_by_segment();
   void gather_queries(const Block& block, Scratch& scratch) const;
+  std::span<const Half*> find_pages(const Block& block, int head, int segment, SegmentPages& pages) const;
   void attend_to_segment(const Block& block, int segment, Scratch& scratch, Result result) const;
   void merge(const Block& block, Result earlier, Result later) const;
   void finish(const Block& block, Result result) const;

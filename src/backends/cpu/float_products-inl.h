@@ -15,6 +15,22 @@
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
+// Memory to be read next, which a product prefetches as several streams at the pace of its own reads.
+struct Lookahead {
+  static constexpr size_t kStreams = kPanelTiles;
+
+  const std::byte* streams[kStreams];
+
+  template <size_t kStepBytes>
+  HWY_INLINE void fetch(size_t step) const {
+    prefetch<kStepBytes>(streams[step % kStreams] + step / kStreams * kStepBytes);
+  }
+
+  HWY_INLINE void pass(size_t bytes) {
+    for (const std::byte*& stream : streams) stream += bytes / kStreams;
+  }
+};
+
 // sums += left right, with each sum taken in order of depth
 template <class Stored>
 struct FloatProduct {
@@ -23,18 +39,23 @@ struct FloatProduct {
   ptrdiff_t vector_stride;      // from one vector of a row of `right` to the next
   Strided<float> sums;          // rows x columns
   int rows, depth, vectors;
+  Lookahead* lookahead;
 };
 
 template <int kRows, int kVectors, class Stored>
 HWY_INLINE void multiply_float_block(const FloatProduct<Stored>& product, int row, int vector) {
   constexpr int kCount = kRows * kVectors;
+  constexpr size_t kStepBytes = kVectors * kLanes * sizeof(Stored);
   const Strided<const float> left = product.left.from(row, 0);
   const Strided<const Stored> right = product.right.from(0, vector * product.vector_stride);
   const Strided<float> sums = product.sums.from(row, vector * kLanes);
   Floats totals[kCount];
   HWY_UNROLL(24)
   for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums.row(i / kVectors) + i % kVectors * kLanes);
-  for (int k = 0; k < product.depth; ++k) {
+  // Only the first rows read `right` from memory.
+  const bool is_first = row == 0;
+  for (ptrdiff_t k = 0; k < product.depth; ++k) {
+    if (is_first) product.lookahead->template fetch<kStepBytes>(k);
     HWY_UNROLL(24)
     for (int i = 0; i < kCount; ++i) {
       // The shorter side of the block stays in registers while the other passes through.
@@ -45,6 +66,7 @@ HWY_INLINE void multiply_float_block(const FloatProduct<Stored>& product, int ro
           hn::MulAdd(hn::Set(kFloats, left.row(r)[k]), load_floats(right.row(k) + v * product.vector_stride), total);
     }
   }
+  if (is_first) product.lookahead->pass(product.depth * kStepBytes);
   HWY_UNROLL(24)
   for (int i = 0; i < kCount; ++i) hn::StoreU(totals[i], kFloats, sums.row(i / kVectors) + i % kVectors * kLanes);
 }
@@ -93,6 +115,8 @@ void multiply_float_panel(const PanelProduct& product) {
   start_from_bias(product);
   const Strided<const Stored> weights{reinterpret_cast<const Stored*>(product.panel.data), kLanes};
   const auto* inputs = reinterpret_cast<const float*>(product.inputs);
+  Lookahead lookahead{};
+  for (int tile = 0; tile < kPanelTiles; ++tile) lookahead.streams[tile] = product.panel.row(tile) + kPrefetchBytes;
   for (int column = 0; column < product.columns; column += kChunkColumns) {
     multiply_floats<Stored>({.left = {inputs + ptrdiff_t{column} * product.tokens, kChunkColumns},
                              .right = weights.from(column, 0),
@@ -100,7 +124,8 @@ void multiply_float_panel(const PanelProduct& product) {
                              .sums = {product.sums, kPanelRows},
                              .rows = product.tokens,
                              .depth = std::min(product.columns - column, kChunkColumns),
-                             .vectors = kPanelTiles});
+                             .vectors = kPanelTiles,
+                             .lookahead = &lookahead});
   }
 }
 

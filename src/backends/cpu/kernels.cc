@@ -39,6 +39,7 @@ constexpr Kernels kKernels{.name = HWY_TARGET == HWY_AVX3_DL     ? "avx512-vnni"
                            .normalize = normalize,
                            .activate = activate,
                            .deliver = deliver,
+                           .steer_key = steer_key,
                            .to_halves = to_halves,
                            .attend = attend,
                            .merge = merge};

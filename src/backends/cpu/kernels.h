@@ -92,7 +92,8 @@ struct SoftmaxState {
 struct SegmentAttention {
   HeadPage layout;
   std::span<const Half* const> pages;
-  const float* queries;          // [query][element], already scaled
+  std::span<const Half* const> next_pages;  // at least one, likely to be attended to next
+  const float* queries;                     // [query][element], already scaled
   std::span<const int> visible;  // how many of the segment's positions each query sees: at least 1, never falling
   float* scores;                 // scratch, [query][kSegmentTokens]
   float* sums;                   // [query][value_stride]
@@ -110,6 +111,8 @@ struct Kernels {
   void (*activate)(Activation activation, std::span<float> values, const float* factors);
   // Copies or adds the first `count` of each token's sums to outputs[token] + first.
   void (*deliver)(const float* sums, std::span<float* const> outputs, int64_t first, int count, bool add);
+  // Moves a key by about its rounding error, so that as halves it scores better with its token's `queries`.
+  void (*steer_key)(std::span<float> key, std::span<const float> queries);
   void (*to_halves)(std::span<const float> values, Half* halves);
   void (*attend)(const SegmentAttention& attention);
   // Merges a later segment's result into an earlier one's. The length is a multiple of kMaxLanes.

@@ -20,6 +20,7 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
   if (rotations_.size() < tokens.size()) rotations_.resize(tokens.size());
   const HeadPage layout{step.head_size};
   const size_t size = step.head_size;
+  const size_t group_size = step.heads / step.kv_heads * size;  // of the queries that share a key
   pool_.for_each(std::ssize(tokens), [&](int64_t token, int thread) {
     const TokenPlace place = tokens[token];
     Rotation& rotation = rotations_[token];
@@ -35,6 +36,7 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
     for (int head = 0; head < step.kv_heads; ++head) {
       float* key = keys[token] + head * size;
       prepare(step.key_norm, key);
+      kernels_.steer_key({key, size}, {queries[token] + head * group_size, group_size});
       kernels_.to_halves({key, size}, halves);
       Half* target = page(step, head, place);
       for (size_t i = 0; i < size; ++i) target[i * kPageTokens + slot] = halves[i];
