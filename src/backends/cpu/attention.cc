@@ -15,8 +15,7 @@ void Attention::attend(const AttentionStep& step, std::span<const TokenPlace> to
   layout_ = {step.head_size};
   group_ = step.heads / step.kv_heads;
   cut_blocks();
-  constexpr int kBlocksToBalance = 8;
-  if (pool_.threads() == 1 || std::ssize(blocks_) >= kBlocksToBalance * pool_.threads()) {
+  if (std::ssize(blocks_) >= pool_.tasks_to_balance()) {
     attend_whole_blocks();
   } else {
     attend_by_segment();

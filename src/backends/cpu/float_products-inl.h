@@ -86,10 +86,10 @@ HWY_NOINLINE void multiply_floats(const FloatProduct<Stored>& product, int row =
   }
 }
 
-inline void encode_floats(std::span<const float> input, int token, int tokens, std::byte* chunks) {
+inline void encode_floats(std::span<const float> input, Strided<std::byte> chunks) {
   for (size_t start = 0; start < input.size(); start += kChunkColumns) {
     std::copy_n(&input[start], std::min<size_t>(input.size() - start, kChunkColumns),
-                reinterpret_cast<float*>(chunks) + start * tokens + ptrdiff_t{token} * kChunkColumns);
+                reinterpret_cast<float*>(chunks.row(start / kChunkColumns)));
   }
 }
 
@@ -114,11 +114,11 @@ template <class Stored>
 void multiply_float_panel(const PanelProduct& product) {
   start_from_bias(product);
   const Strided<const Stored> weights{reinterpret_cast<const Stored*>(product.panel.data), kLanes};
-  const auto* inputs = reinterpret_cast<const float*>(product.inputs);
   Lookahead lookahead{};
   for (int tile = 0; tile < kPanelTiles; ++tile) lookahead.streams[tile] = product.panel.row(tile) + kPrefetchBytes;
   for (int column = 0; column < product.columns; column += kChunkColumns) {
-    multiply_floats<Stored>({.left = {inputs + ptrdiff_t{column} * product.tokens, kChunkColumns},
+    const auto* inputs = reinterpret_cast<const float*>(product.inputs.row(column / kChunkColumns));
+    multiply_floats<Stored>({.left = {inputs, kChunkColumns},
                              .right = weights.from(column, 0),
                              .vector_stride = product.panel.stride / ptrdiff_t{sizeof(Stored)},
                              .sums = {product.sums, kPanelRows},

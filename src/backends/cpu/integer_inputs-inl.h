@@ -22,7 +22,12 @@ constexpr bool kHasQuadProducts = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
 // What turns a tile's integer sums for one group of inputs into floats.
 struct GroupFactors {
   Floats scale, offset;
+  Floats scaled_anchor;
 };
+
+// Small integers added to the bits of this float add to its value. A sum that starts there needs no conversion:
+// the instruction that scales it takes the scaled anchor off again, with the same single rounding.
+constexpr float kAnchor = 0x1.8p23F;
 
 // One token's inputs for a chunk of columns, rounded to Value in groups of kGroupSize with a float scale each.
 template <class Value, int kGroupSize, bool kForBias, bool kForOffset>
@@ -35,6 +40,8 @@ struct IntegerInputs {
   static constexpr int kStepValues = sizeof(int32_t) / sizeof(Value);
   static constexpr int kGroupSteps = kGroup / kStepValues;
   static constexpr bool kPairSums = sizeof(Value) == 1 && !kHasQuadProducts;
+  static constexpr bool kAnchored = sizeof(Value) == 1 && kHasQuadProducts && HWY_NATIVE_FMA;
+  static constexpr int32_t kOrigin = kAnchored ? std::bit_cast<int32_t>(kAnchor) : 0;
 
   Value values[kChunkColumns];
   float scales[kGroups];
@@ -45,7 +52,7 @@ struct IntegerInputs {
 
   [[nodiscard]] HWY_INLINE Ints start(ptrdiff_t group) const {
     if constexpr (kForBias) return hn::Set(kInts, starts[group]);
-    return hn::Zero(kInts);
+    return hn::Set(kInts, kOrigin);
   }
 
   [[nodiscard]] HWY_INLINE Ints broadcast(ptrdiff_t group, int step) const {
@@ -78,7 +85,9 @@ struct IntegerInputs {
       sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(shorts, sum), hn::Set(shorts, 1));
     }
     if constexpr (kForOffset) total = hn::MulAdd(factors.offset, hn::Set(kFloats, totals[group]), total);
-    return hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, sum), factors.scale), hn::Set(kFloats, scales[group]), total);
+    const Floats scaled = kAnchored ? hn::MulSub(hn::BitCast(kFloats, sum), factors.scale, factors.scaled_anchor)
+                                    : hn::Mul(hn::ConvertTo(kFloats, sum), factors.scale);
+    return hn::MulAdd(scaled, hn::Set(kFloats, scales[group]), total);
   }
 
   HWY_INLINE void encode(const float* input, int group, int code_bias) {
@@ -111,17 +120,16 @@ struct IntegerInputs {
           hn::Dup128VecFromValues(kPartInts, -code_bias, -code_bias, -code_bias * kSecond, -code_bias * kSecond);
       const auto start = static_cast<uint32_t>(hn::ReduceSum(kPartInts, hn::Mul(sums, shares)));
       // A negative first share has borrowed from the second.
-      starts[group] = static_cast<int32_t>(kPairSums ? start + ((start & 0x8000U) << 1) : start);
+      starts[group] = kOrigin + static_cast<int32_t>(kPairSums ? start + ((start & 0x8000U) << 1) : start);
     }
   }
 };
 
 template <class Inputs, int kCodeBias>
-void encode_integers(std::span<const float> input, int token, int tokens, std::byte* chunks) {
-  auto* chunk = reinterpret_cast<Inputs*>(chunks);
+void encode_integers(std::span<const float> input, Strided<std::byte> chunks) {
   for (size_t start = 0; start < input.size(); start += Inputs::kGroup) {
-    chunk[start / kChunkColumns * tokens + token].encode(&input[start], start % kChunkColumns / Inputs::kGroup,
-                                                         kCodeBias);
+    auto* chunk = reinterpret_cast<Inputs*>(chunks.row(start / kChunkColumns));
+    chunk->encode(&input[start], start % kChunkColumns / Inputs::kGroup, kCodeBias);
   }
 }
 

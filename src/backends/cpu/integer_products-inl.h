@@ -55,10 +55,15 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
       for (int i = 0; i < kCount; ++i) group_sums[i] = inputs[i / kTiles].start(group);
       HWY_UNROLL(16)
       for (int step = 0; step < Inputs::kGroupSteps; ++step) {
+        Words weights[kTiles];
+        HWY_UNROLL(4)
+        for (int tile = 0; tile < kTiles; ++tile) {
+          weights[tile] = kept_in_register(Run::unpack(codes.row(tile), part * Inputs::kGroupSteps + step));
+        }
         HWY_UNROLL(16)
         for (int i = 0; i < kCount; ++i) {
-          const Words weights = Run::unpack(codes.row(i % kTiles), part * Inputs::kGroupSteps + step);
-          group_sums[i] = Inputs::add_step(group_sums[i], weights, inputs[i / kTiles].broadcast(group, step));
+          group_sums[i] =
+              Inputs::add_step(group_sums[i], weights[i % kTiles], inputs[i / kTiles].broadcast(group, step));
         }
       }
       HWY_UNROLL(16)
@@ -93,17 +98,16 @@ void multiply_integer_panel(const PanelProduct& product) {
   GroupFactors factors[Inputs::kGroups * kPanelTiles];
   Words unpacked[kPanelTiles][kChunkRuns * kRunSteps<Inputs>];
   const Panel panel = product.panel;
-  const auto* inputs = reinterpret_cast<const Inputs*>(product.inputs);
 
   start_from_bias(product);
-  for (int column = 0; column < product.columns; column += kChunkColumns, inputs += product.tokens) {
+  for (int column = 0; column < product.columns; column += kChunkColumns) {
     const TileChunk<Block> chunk(column, product.columns);
     HWY_UNROLL(1)
     for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_factors(panel.row(tile), factors + tile);
     ChunkProduct<Inputs> part{.codes = {panel.data + chunk.codes_start(), panel.stride},
                               .factors = factors,
                               .runs = chunk.runs(),
-                              .inputs = inputs,
+                              .inputs = reinterpret_cast<const Inputs*>(product.inputs.row(column / kChunkColumns)),
                               .tokens = product.tokens,
                               .sums = product.sums};
     if (product.tokens == 1) {

@@ -42,7 +42,7 @@ class TileChunk {
   static constexpr ptrdiff_t kFactorBytes = Fields::kBytes + kKinds * kLanes * sizeof(Half);
 
   static_assert(Block::kBlockWeights % kRunWeights == 0 && kChunkColumns % Block::kBlockWeights == 0);
-  static_assert(Block::kGroupWeights % Inputs::kGroup == 0 && Block::kCodeBits <= 8);
+  static_assert(Block::kGroupWeights % Inputs::kGroup == 0 && Block::kCodeBits <= 8 && Block::kGroupScaleBits <= 8);
 
  public:
   static constexpr ptrdiff_t kBlockBytes = kFactorBytes + Block::kBlockWeights / kRunWeights * Run::kBytes;
@@ -85,6 +85,8 @@ class TileChunk {
       for (int start = 0; start < Block::kBlockWeights; start += Inputs::kGroup, factors += kPanelTiles) {
         const int group = start / Block::kGroupWeights;
         factors->scale = factor<0, Block::kGroupScaleBias>(fields, group);
+        // Exact, as a scale has at most 19 significant bits and the anchor 2.
+        if constexpr (Inputs::kAnchored) factors->scaled_anchor = hn::Mul(factors->scale, hn::Set(kFloats, kAnchor));
         if constexpr (Block::kHasOffset) factors->offset = factor<1, 0>(fields, group);
       }
     }

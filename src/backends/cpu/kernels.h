@@ -45,8 +45,8 @@ using Panel = Strided<std::byte>;
 // The form in which a format's products read their inputs: [chunk][token], each of chunk_bytes.
 struct InputCoding {
   size_t chunk_bytes;
-  // Writes the chunks of one of `tokens` tokens.
-  void (*encode)(std::span<const float> input, int token, int tokens, std::byte* chunks);
+  // Writes one token's chunks, each at the start of a row.
+  void (*encode)(std::span<const float> input, Strided<std::byte> chunks);
 
   bool operator==(const InputCoding&) const = default;
 };
@@ -56,7 +56,7 @@ struct PanelProduct {
   Panel panel;
   int columns;
   std::span<const float> bias;  // from the panel's first row on; zeros after its end
-  const std::byte* inputs;
+  Strided<std::byte> inputs;    // a row of tokens for each chunk
   int tokens;
   float* sums;
 };

@@ -7,6 +7,20 @@ namespace quern::cpu {
 Projector::Projector(const Weights& weights, const Kernels& kernels, ThreadPool& pool)
     : weights_(weights), kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
 
+// Where the panels are too few to keep all threads busy to the end, the tokens are divided as well.
+template <class Body>
+void Projector::for_each_task(int64_t panels, const Body& body) {
+  // Enough to repay unpacking a panel, and a multiple of what the kernels take at a time.
+  constexpr size_t kTokenUnit = 48;
+  const size_t wanted_parts = divide_up(pool_.tasks_to_balance(), panels);
+  const size_t part_tokens = round_up(divide_up(tokens_, wanted_parts), kTokenUnit);
+  const auto parts = static_cast<int64_t>(divide_up(tokens_, part_tokens));
+  pool_.for_each(panels * parts, [&](int64_t index, int thread) {
+    const size_t first_token = index % parts * part_tokens;
+    body(Task{index / parts, first_token, std::min(part_tokens, tokens_ - first_token)}, scratch_[thread]);
+  });
+}
+
 void Projector::project(const Input& input, std::initializer_list<Output> outputs) {
   if (input.rows.empty()) return;
   std::array<const Projection*, kMaxOperands> projections{};
@@ -16,11 +30,11 @@ void Projector::project(const Input& input, std::initializer_list<Output> output
 
   int64_t panels = 0;
   for (size_t i = 0; i < count; ++i) panels += operands_[i].matrix->panels();
-  pool_.for_each(panels, [&](int64_t panel, int thread) {
+  for_each_task(panels, [&](Task task, Scratch& scratch) {
     const Operand* operand = operands_.data();
     const Output* output = outputs.begin();
-    for (; panel >= operand->matrix->panels(); ++operand, ++output) panel -= operand->matrix->panels();
-    deliver(multiply(*operand, panel, scratch_[thread].sums), *operand, panel, output->rows, output->add);
+    for (; task.panel >= operand->matrix->panels(); ++operand, ++output) task.panel -= operand->matrix->panels();
+    deliver(multiply(*operand, task, scratch.sums), *operand, task, output->rows, output->add);
   });
 }
 
@@ -29,59 +43,60 @@ void Projector::expand(Rows stream, const FeedForwardStep& step, Rows hidden) {
   const std::array projections{step.gate ? &*step.gate : &step.up, &step.up};
   prepare({stream, &step.norm}, std::span(projections).first(step.gate ? 2 : 1));
 
-  pool_.for_each(operands_[0].matrix->panels(), [&](int64_t panel, int thread) {
-    Scratch& scratch = scratch_[thread];
-    float* sums = multiply(operands_[0], panel, scratch.sums);
-    const float* factors = step.gate ? multiply(operands_[1], panel, scratch.factors) : nullptr;
-    kernels_.activate(step.activation, std::span(sums, stream.size() * kernels_.panel_rows), factors);
-    deliver(sums, operands_[0], panel, hidden, false);
+  for_each_task(operands_[0].matrix->panels(), [&](const Task& task, Scratch& scratch) {
+    const std::span sums = multiply(operands_[0], task, scratch.sums);
+    kernels_.activate(step.activation, sums,
+                      step.gate ? multiply(operands_[1], task, scratch.factors).data() : nullptr);
+    deliver(sums, operands_[0], task, hidden, false);
   });
 }
 
 // Fills operands_. Projections whose formats read the same coding share their inputs.
 void Projector::prepare(const Input& input, std::span<const Projection* const> projections) {
-  tokens_ = static_cast<int>(input.rows.size());
+  tokens_ = input.rows.size();
   const auto columns = static_cast<size_t>(projections[0]->weights.columns);
-  std::array<InputCoding, kMaxOperands> codings{};
-  size_t coding_count = 0;
+  std::array<const Operand*, kMaxOperands> distinct{};
+  size_t codings = 0;
   for (size_t i = 0; i < projections.size(); ++i) {
     const PackedMatrix& matrix = weights_[projections[i]->weights];
     const InputCoding& coding = matrix.kernels.coding;
-    const size_t slot = std::find(codings.begin(), codings.begin() + coding_count, coding) - codings.begin();
-    if (slot == coding_count) codings[coding_count++] = coding;
-    const size_t bytes = divide_up(columns, kChunkColumns) * tokens_ * coding.chunk_bytes;
-    operands_[i] = {&matrix, projections[i]->bias, coded_inputs_[slot].reserve<std::byte>(bytes)};
+    size_t slot = 0;
+    while (slot < codings && distinct[slot]->matrix->kernels.coding != coding) ++slot;
+    if (slot == codings) distinct[codings++] = &operands_[i];
+    const auto stride = static_cast<ptrdiff_t>(tokens_ * coding.chunk_bytes);
+    auto* inputs = coded_inputs_[slot].reserve<std::byte>(divide_up(columns, kChunkColumns) * stride);
+    operands_[i] = {&matrix, projections[i]->bias, {inputs, stride}};
   }
 
-  pool_.for_each(tokens_, [&](int64_t token, int thread) {
+  pool_.for_each(std::ssize(input.rows), [&](int64_t token, int thread) {
     float* row = input.rows[token];
     if (input.norm != nullptr) {
       row = scratch_[thread].normalized.reserve<float>(columns);
       kernels_.normalize(*input.norm, input.rows[token], row);
     }
-    for (size_t slot = 0; slot < coding_count; ++slot) {
-      codings[slot].encode({row, columns}, static_cast<int>(token), tokens_, coded_inputs_[slot].data<std::byte>());
+    for (const Operand* operand : std::span(distinct).first(codings)) {
+      operand->matrix->kernels.coding.encode({row, columns}, operand->inputs_from(token));
     }
   });
 }
 
-float* Projector::multiply(const Operand& operand, int64_t panel, Buffer& sums) const {
+std::span<float> Projector::multiply(const Operand& operand, const Task& task, Buffer& sums) const {
   const size_t rows = kernels_.panel_rows;
-  const auto bias = operand.bias.empty() ? operand.bias : operand.bias.subspan(panel * rows);
-  const PanelProduct product{.panel = operand.matrix->panel(panel),
+  const PanelProduct product{.panel = operand.matrix->panel(task.panel),
                              .columns = operand.matrix->columns,
-                             .bias = bias,
-                             .inputs = operand.inputs,
-                             .tokens = tokens_,
-                             .sums = sums.reserve<float>(tokens_ * rows)};
+                             .bias = operand.bias.empty() ? operand.bias : operand.bias.subspan(task.panel * rows),
+                             .inputs = operand.inputs_from(task.first_token),
+                             .tokens = static_cast<int>(task.tokens),
+                             .sums = sums.reserve<float>(task.tokens * rows)};
   operand.matrix->kernels.multiply(product);
-  return product.sums;
+  return {product.sums, task.tokens * rows};
 }
 
-void Projector::deliver(const float* sums, const Operand& operand, int64_t panel, Rows rows, bool add) const {
-  const int64_t first = panel * kernels_.panel_rows;
+void Projector::deliver(std::span<const float> sums, const Operand& operand, const Task& task, Rows rows,
+                        bool add) const {
+  const int64_t first = task.panel * kernels_.panel_rows;
   const int64_t count = std::min<int64_t>(operand.matrix->rows - first, kernels_.panel_rows);
-  kernels_.deliver(sums, rows, first, static_cast<int>(count), add);
+  kernels_.deliver(sums.data(), rows.subspan(task.first_token, task.tokens), first, static_cast<int>(count), add);
 }
 
 }  // namespace quern::cpu

@@ -8,7 +8,7 @@
 
 namespace quern::cpu {
 
-// Applies a plan's projections to rows, a panel to a task, with the norm before and the activation or sum after.
+// Applies a plan's projections to rows, with the norm before and the activation or sum after.
 class Projector {
  public:
   struct Input {
@@ -35,20 +35,31 @@ class Projector {
   struct Operand {
     const PackedMatrix* matrix;
     std::span<const float> bias;
-    std::byte* inputs;
+    Strided<std::byte> inputs;
+
+    [[nodiscard]] Strided<std::byte> inputs_from(size_t token) const {
+      return inputs.from(0, token * matrix->kernels.coding.chunk_bytes);
+    }
+  };
+  // One panel times some of the tokens.
+  struct Task {
+    int64_t panel;
+    size_t first_token, tokens;
   };
   struct Scratch {
     Buffer normalized, sums, factors;
   };
 
   void prepare(const Input& input, std::span<const Projection* const> projections);
-  float* multiply(const Operand& operand, int64_t panel, Buffer& sums) const;
-  void deliver(const float* sums, const Operand& operand, int64_t panel, Rows rows, bool add) const;
+  template <class Body>
+  void for_each_task(int64_t panels, const Body& body);
+  std::span<float> multiply(const Operand& operand, const Task& task, Buffer& sums) const;
+  void deliver(std::span<const float> sums, const Operand& operand, const Task& task, Rows rows, bool add) const;
 
   const Weights& weights_;
   const Kernels& kernels_;
   ThreadPool& pool_;
-  int tokens_ = 0;
+  size_t tokens_ = 0;
   std::array<Operand, kMaxOperands> operands_{};
   std::array<Buffer, kMaxOperands> coded_inputs_;
   std::vector<Scratch> scratch_;  // for each thread

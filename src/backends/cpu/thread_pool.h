@@ -23,6 +23,8 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
 
   [[nodiscard]] int threads() const { return threads_; }
+  // With this many tasks, little time is lost in waiting for the last.
+  [[nodiscard]] int64_t tasks_to_balance() const { return threads_ == 1 ? 1 : 16 * threads_; }
 
   // Calls body(task, thread) for each task below `tasks`, and rethrows the first exception once the loop has ended.
   // A thread takes runs of consecutive tasks, which shrink toward the end.

@@ -46,6 +46,14 @@ HWY_INLINE void store_words(Words words, std::byte* bytes) {
   hn::StoreU(hn::BitCast(Tag<uint8_t>(), words), Tag<uint8_t>(), reinterpret_cast<uint8_t*>(bytes));
 }
 
+// GCC would otherwise load a vector again for each AVX-512 dot product that uses it.
+HWY_INLINE Words kept_in_register(Words words) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  asm("" : "+v"(words.raw));
+#endif
+  return words;
+}
+
 // kLanes numbers as floats, from each way of storing one.
 HWY_INLINE Floats load_floats(const Half* halves) {
   return hn::PromoteTo(kFloats, hn::BitCast(kHalves, hn::LoadU(kHalfBits, &halves->bits)));

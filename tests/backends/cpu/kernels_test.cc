@@ -34,17 +34,16 @@ class PackedPanel {
   // [token][row] from [token][column].
   [[nodiscard]] Floats times(std::span<const float> inputs) const {
     const int tokens = static_cast<int>(inputs.size() / columns_);
-    cpu::Buffer coded;
-    coded.reserve<std::byte>(cpu::divide_up(columns_, cpu::kChunkColumns) * tokens * format_.coding.chunk_bytes);
+    const auto chunk_bytes = static_cast<ptrdiff_t>(format_.coding.chunk_bytes);
+    cpu::Buffer memory;
+    const cpu::Strided<std::byte> coded{
+        memory.reserve<std::byte>(cpu::divide_up(columns_, cpu::kChunkColumns) * tokens * chunk_bytes),
+        tokens * chunk_bytes};
     for (int token = 0; token < tokens; ++token) {
-      format_.coding.encode(inputs.subspan(token * columns_, columns_), token, tokens, coded.data<std::byte>());
+      format_.coding.encode(inputs.subspan(token * columns_, columns_), coded.from(0, token * chunk_bytes));
     }
     Floats sums(tokens * rows_, NAN);
-    format_.multiply({.panel = panel_,
-                      .columns = columns_,
-                      .inputs = coded.data<std::byte>(),
-                      .tokens = tokens,
-                      .sums = sums.data()});
+    format_.multiply({.panel = panel_, .columns = columns_, .inputs = coded, .tokens = tokens, .sums = sums.data()});
     return sums;
   }
 
