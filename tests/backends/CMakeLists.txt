@@ -4,8 +4,4 @@ quern_test(backends
           devices_test.cc host_sampler_test.cc reference_test.cc
   USES quern_backends quern_test_support)
 
-foreach(folder cpu cuda)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(cpu)
