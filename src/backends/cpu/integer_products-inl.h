@@ -58,12 +58,12 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
         Words weights[kTiles];
         HWY_UNROLL(4)
         for (int tile = 0; tile < kTiles; ++tile) {
-          weights[tile] = kept_in_register(Run::unpack(codes.row(tile), part * Inputs::kGroupSteps + step));
+          weights[tile] = in_register(Run::unpack(codes.row(tile), part * Inputs::kGroupSteps + step));
         }
         HWY_UNROLL(16)
         for (int i = 0; i < kCount; ++i) {
-          group_sums[i] =
-              Inputs::add_step(group_sums[i], weights[i % kTiles], inputs[i / kTiles].broadcast(group, step));
+          const Ints lane = inputs[i / kTiles].broadcast(group, step);
+          group_sums[i] = in_register(Inputs::add_step(group_sums[i], weights[i % kTiles], lane));
         }
       }
       HWY_UNROLL(16)

@@ -46,12 +46,14 @@ HWY_INLINE void store_words(Words words, std::byte* bytes) {
   hn::StoreU(hn::BitCast(Tag<uint8_t>(), words), Tag<uint8_t>(), reinterpret_cast<uint8_t*>(bytes));
 }
 
-// GCC would otherwise load a vector again for each AVX-512 dot product that uses it.
-HWY_INLINE Words kept_in_register(Words words) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  asm("" : "+v"(words.raw));
+// Makes the compiler work out a vector here and once. GCC would otherwise load weights again for each dot product,
+// and put off a group's additions until it has made, and spilled, all of the products.
+template <class Vector>
+HWY_INLINE Vector in_register(Vector vector) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(vector.raw));
 #endif
-  return words;
+  return vector;
 }
 
 // kLanes numbers as floats, from each way of storing one.
