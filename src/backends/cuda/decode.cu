@@ -1,0 +1,162 @@
+#include "backends/cuda/decode.h"
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/decode_attention.cuh"
+#include "backends/cuda/decode_product.cuh"
+#include "backends/cuda/shared_ring.cuh"
+
+namespace quern::cuda {
+namespace {
+
+// The copier has a warpgroup to itself, which can then give up its registers.
+constexpr int kThreads = kWorkerThreads + 4 * kWarpSize;
+constexpr int kStageSlots = 8;
+
+// The ring's bytes follow, and then the scratch space of whichever stage is running.
+struct Shared {
+  SharedRing<kStageSlots> stage_ring;
+  DecodeStage stages[kStageSlots];
+  alignas(128) WeightRing weights;
+};
+static_assert(sizeof(WeightRing) % 128 == 0);
+
+__device__ void copy_stages(const DecodeArguments& arguments, Shared& shared) {
+  for (int index = 0; index < arguments.stage_count; ++index) {
+    const Barrier& filled = shared.stage_ring.reserve(index, sizeof(DecodeStage));
+    bulk_copy(&shared.stages[index % kStageSlots], &arguments.stages[index], sizeof(DecodeStage), filled);
+  }
+}
+
+// Calls run(stage, index) for each stage, once it is in shared memory. All of a warp's active lanes do.
+template <class Run>
+__device__ void for_each_stage(const DecodeArguments& arguments, Shared& shared, unsigned lanes, Run run) {
+  for (int index = 0; index < arguments.stage_count; ++index) {
+    run(shared.stages[shared.stage_ring.acquire(index)], index);
+    __syncwarp(lanes);
+    shared.stage_ring.release(index);
+  }
+}
+
+__device__ void copy_weights(const DecodeArguments& arguments, Shared& shared) {
+  WeightCopier copier(arguments, shared.weights);
+  for_each_stage(arguments, shared, 1, [&](const DecodeStage& stage, int) {
+    if (!stage.is_attention) copier.copy_matrix(stage.product.matrix);
+  });
+}
+
+__device__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
+  uint32_t chunk = 0;
+  for_each_stage(arguments, shared, kAllLanes, [&](const DecodeStage& stage, int index) {
+    const Worker worker{arguments, stage, index, warp, shared.weights.bytes() + arguments.ring_bytes};
+    if (uniform(stage.is_attention)) {
+      visit_head_size(uniform(stage.attention.padded_head_size),
+                      [&](auto size) { DecodeAttention<size>(worker).run(); });
+    } else {
+      DecodeProduct(worker, shared.weights, chunk).run();
+    }
+    worker.note(Moment::kFinished);
+  });
+}
+
+__global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ DecodeArguments arguments) {
+  extern __shared__ __align__(128) std::byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) shared.stage_ring.initialize(kWorkerWarps + 1);
+  if (threadIdx.x == kWarpSize) shared.weights.initialize();
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+
+  if (const int warp = warp_index(); warp >= kWorkerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if (threadIdx.x == kWorkerThreads) copy_stages(arguments, shared);
+    if (threadIdx.x == kWorkerThreads + kWarpSize) copy_weights(arguments, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<112>();
+    work(arguments, shared, warp);
+  }
+}
+
+void shape_for(int tokens, DecodeArguments& arguments) {
+  arguments.batch.tokens = tokens;
+  arguments.token_bits = std::bit_width(static_cast<unsigned>(tokens - 1));
+  // In the epilogue, each pair of rows has a thread for each token.
+  arguments.sweep_bits = std::min(4, std::countr_zero(unsigned{kWorkerThreads / kTilePairs}) - arguments.token_bits);
+  arguments.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
+}
+
+int relay_width(const std::vector<Stage>& stages) {
+  int width = 0;
+  for (size_t i = 0; i < stages.size(); ++i) {
+    const bool reads_heads = stages[i].is_attention;
+    const PackedMatrix& matrix = stages[reads_heads ? i - 1 : i].product.matrix;
+    width = std::max(width, reads_heads ? matrix.row_tiles * kTileRows : matrix.column_tiles * kTileColumns);
+  }
+  return width;
+}
+
+}  // namespace
+
+DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<Stage>& stages, const Batch& batch,
+                           float* logits, int logits_stride)
+    : queue_(queue) {
+  const int width = relay_width(stages), blocks = queue.multiprocessors();
+  relays_stride_ = kRelayBuffers * width;
+  relays_ = arena.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
+
+  std::vector<DecodeStage> linked;
+  Relay input{batch.residual, batch.residual_stride};
+  for (const Stage& plain : stages) {
+    const uint32_t index = linked.size();
+    DecodeStage stage{plain, input};
+    input = stage.output = &plain == &stages.back() ? Relay{logits, logits_stride}
+                                                    : Relay{relays_ + index % kRelayBuffers * width, relays_stride_,
+                                                            index / kRelayBuffers + 1, Relay::kTagMask};
+    if (stage.is_attention) {
+      share_out_attention(stage, blocks);
+      arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage));
+    } else {
+      stage.most_tiles = divide_up(stage.product.matrix.row_tiles, blocks);
+    }
+    for (int tokens = 1; tokens <= kMaxDecodeTokens; ++tokens) {
+      shape_for(tokens, arguments_);
+      const int bytes = stage.is_attention ? attention_scratch_bytes(stage) : ProductScratch(arguments_, stage).end;
+      scratch_bytes_[tokens] = std::max(scratch_bytes_[tokens], round_up(bytes, 128));
+    }
+    linked.push_back(stage);
+  }
+  arguments_.stages = arena.upload(linked);
+  arguments_.stage_count = static_cast<int>(linked.size());
+  arguments_.splits = arena.zeros<float>(size_t{kMaxDecodeTokens} * arguments_.splits_stride);
+  allow_all_shared_memory(decode, queue);
+}
+
+void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) {
+  arguments_.batch = batch;
+  std::copy(slots.begin(), slots.end(), arguments_.slots);
+  shape_for(batch.tokens, arguments_);
+  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - scratch_bytes_[batch.tokens];
+  const auto knob = [](const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; };
+  arguments_.knob[0] = std::min(knob("K0", 200) * 1024, arguments_.ring_bytes);
+  arguments_.knob[1] = knob("K1", 0);
+  // Blocks wait for each other, so all must be resident at once, whoever else uses the GPU.
+  void* parameters[] = {&arguments_};
+  check(cudaLaunchCooperativeKernel(decode, queue_.multiprocessors(), kThreads, parameters, queue_.shared_bytes(),
+                                    queue_.stream()),
+        "launching the decode kernel");
+}
+
+void DecodeKernel::clear() {
+  const int tokens = arguments_.batch.tokens;
+  const auto wipe = [&](float* buffer, int stride) {
+    check(cudaMemsetAsync(buffer, 0, sizeof(float) * stride * tokens, queue_.stream()), "clearing GPU memory");
+  };
+  wipe(relays_, relays_stride_);
+  if (std::any_of(arguments_.slots, arguments_.slots + tokens, is_split))
+    wipe(arguments_.splits, arguments_.splits_stride);
+}
+
+}  // namespace quern::cuda

@@ -1,0 +1,38 @@
+// What the threads of one block of the decode kernel share.
+#pragma once
+
+#include "backends/cuda/decode.h"
+#include "backends/cuda/relay.cuh"
+
+namespace quern::cuda {
+
+// The workers form two teams, which take turns at the chunks of weights. A chunk has a tile for each warp of a team.
+constexpr int kTeamWarps = 8;
+constexpr int kWorkerWarps = 2 * kTeamWarps;
+constexpr int kWorkerThreads = kWorkerWarps * kWarpSize;
+
+// A stage, with all that the host can work out for it: each instruction here is on the token's critical path.
+struct alignas(16) DecodeStage : Stage {
+  Relay input, output;
+  int most_tiles;                   // a product's row tiles in one block
+  int group, bundles, most_splits;  // attention's (decode_attention.cuh)
+};
+
+struct Worker {
+  const DecodeArguments& arguments;
+  const DecodeStage& stage;
+  int stage_index;
+  int warp;
+  std::byte* scratch;
+
+  __device__ static void sync() { cutlass::arch::NamedBarrier::sync(kWorkerThreads, 0); }
+
+  __device__ void note(Moment moment) const {
+    if (arguments.timeline == nullptr || threadIdx.x != 0) return;
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    arguments.timeline[(stage_index * gridDim.x + blockIdx.x) * kMoments + static_cast<int>(moment)] = now;
+  }
+};
+
+}  // namespace quern::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backends/cuda/prefill.h"
+
+namespace quern::cuda {
+
+// A plan's weights and KV cache on the device.
+struct DeviceModel {
+  Embeddings embeddings;
+  std::vector<Stage> stages;  // the last one gives the logits
+  int rotations;              // for each token
+  int vocabulary;
+
+  [[nodiscard]] int residual_stride() const { return embeddings.tokens.column_tiles * kTileColumns; }
+  [[nodiscard]] const Product& output() const { return stages.back().product; }
+};
+
+// Why the kernels can't run this plan, or nothing if they can.
+std::optional<std::string> plan_obstacle(const Plan& plan);
+
+DeviceModel upload_model(const Plan& plan, int kv_pages, const Queue& queue, Arena& arena);
+
+}  // namespace quern::cuda

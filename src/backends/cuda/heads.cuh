@@ -1,0 +1,99 @@
+// Queries, keys and values on their way into attention, and the layout of the KV cache.
+#pragma once
+
+#include "backends/cuda/layers.cuh"
+
+namespace quern::cuda {
+
+enum class HeadKind { kQuery, kKey, kValue };
+
+// A page holds each head's keys, then its values, as 8 x 8 blocks: the form that wgmma reads from shared memory.
+// So a row's runs of 8 elements are this many elements apart.
+constexpr int kCacheRunStride = 64;
+
+template <int kHeadSize>
+__device__ half* cache_row(const Attention& attention, int page, int kv_head, HeadKind kind, int row) {
+  const size_t matrix = (static_cast<size_t>(page) * attention.kv_heads + kv_head) * 2 + (kind == HeadKind::kValue);
+  return attention.cache + (matrix * kPageTokens + row / 8 * 8) * kHeadSize + row % 8 * 8;
+}
+
+// Calls visit(size) with the padded head size, usable as a template argument.
+#pragma nv_exec_check_disable
+template <class Visitor>
+__host__ __device__ __forceinline__ void visit_head_size(int padded_head_size, Visitor&& visit) {
+  if (padded_head_size == 64) {
+    visit(std::integral_constant<int, 64>{});
+  } else {
+    visit(std::integral_constant<int, kMaxHeadSize>{});
+  }
+}
+
+// A warp's hold on one head of one token. Lane l has pairs l, l + 32 and so on, as RoPE pairs them. Queries and keys
+// stay in that order, which their dot product doesn't see. Padding is zero.
+template <int kHeadSize>
+class Head {
+ public:
+  static constexpr int kLanePairs = kHeadSize / 2 / kWarpSize;
+
+  // Fetches what doesn't depend on the previous stage.
+  __device__ Head(const Attention& attention, const Batch& batch, int token, HeadKind kind, int head)
+      : attention_(attention), norm_(kind == HeadKind::kQuery ? attention.query_norm : attention.key_norm) {
+    const bool is_value = kind == HeadKind::kValue;
+    has_norm_ = !is_value && norm_.gain != nullptr;
+    start_ = head * attention.head_size + (is_value                 ? attention.value_start
+                                           : kind == HeadKind::kKey ? attention.key_start
+                                                                    : 0);
+    split_pairs_ = is_value ? 0 : attention.split_pairs;
+    const float2* rotations = batch.rotations + token * batch.rotation_stride + attention.rope_start;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      rotation_[i] = is_value ? float2{1, 0} : rotations[pair(i)];
+      gain_[i] = has_norm_ ? float2{norm_.gain[elements(i).x], norm_.gain[elements(i).y]} : float2{1, 1};
+    }
+  }
+
+  // value(column) gives the previous stage's output.
+  template <class Load>
+  __device__ void load(Load value) {
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      const bool present = 2 * pair(i) < attention_.head_size;
+      values_[i] = present ? float2{value(start_ + elements(i).x), value(start_ + elements(i).y)} : float2{0, 0};
+    }
+  }
+
+  __device__ void normalize_and_rotate() {
+    float factor = 1;
+    if (has_norm_) {
+      float squares = 0;
+      for (const float2 v : values_) squares += v.x * v.x + v.y * v.y;
+      factor = inverse_deviation(lanes_sum(squares), attention_.head_size, norm_);
+    }
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      const float x = values_[i].x * factor * gain_[i].x, y = values_[i].y * factor * gain_[i].y;
+      values_[i] = {x * rotation_[i].x - y * rotation_[i].y, x * rotation_[i].y + y * rotation_[i].x};
+    }
+  }
+
+  __device__ void store(half* row, int run_stride = 8) const {
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      *reinterpret_cast<half2*>(row + pair(i) / 4 * run_stride + pair(i) % 4 * 2) = __float22half2_rn(values_[i]);
+    }
+  }
+
+ private:
+  __device__ static int pair(int i) { return i * kWarpSize + lane_index(); }
+  __device__ int2 elements(int i) const {
+    return pair(i) < split_pairs_ ? int2{pair(i), pair(i) + split_pairs_} : int2{2 * pair(i), 2 * pair(i) + 1};
+  }
+
+  const Attention& attention_;
+  const DeviceNorm& norm_;
+  bool has_norm_;
+  int start_, split_pairs_;
+  float2 rotation_[kLanePairs], gain_[kLanePairs], values_[kLanePairs];
+};
+
+}  // namespace quern::cuda

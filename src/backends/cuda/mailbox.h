@@ -1,0 +1,47 @@
+#pragma once
+
+#include <tuple>
+#include <utility>
+
+#include "backends/cuda/runtime.h"
+#include "backends/cuda/stage.h"
+
+namespace quern::cuda {
+
+// Takes a launch's small arrays to the device in one copy.
+class Mailbox {
+ public:
+  // Gives the arrays' copies. They last until the next call, by which the device must be done with them.
+  template <class... T>
+  std::tuple<const T*...> send(const Queue& queue, const std::vector<T>&... arrays) {
+    const size_t bytes = (padded_bytes(arrays) + ...);
+    if (bytes > capacity_) {
+      host_ = allocate_pinned(2 * bytes);
+      device_ = allocate_device(2 * bytes);
+      capacity_ = 2 * bytes;
+    }
+    size_t used = 0;
+    const std::tuple<const T*...> copies{append(arrays, used)...};
+    check(cudaMemcpyAsync(device_.get(), host_.get(), bytes, cudaMemcpyHostToDevice, queue.stream()),
+          "sending a batch to the GPU");
+    return copies;
+  }
+
+ private:
+  template <class T>
+  static size_t padded_bytes(const std::vector<T>& array) {
+    return round_up(array.size() * sizeof(T), alignof(std::max_align_t));
+  }
+
+  template <class T>
+  const T* append(const std::vector<T>& array, size_t& used) {
+    std::uninitialized_copy(array.begin(), array.end(), reinterpret_cast<T*>(host_.get() + used));
+    return reinterpret_cast<const T*>(device_.get() + std::exchange(used, used + padded_bytes(array)));
+  }
+
+  PinnedMemory host_;
+  DeviceMemory device_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace quern::cuda

@@ -1,0 +1,60 @@
+// The kernels that take many tokens through one stage each.
+#pragma once
+
+#include "backends/cuda/runtime.h"
+#include "backends/cuda/stage.h"
+
+namespace quern::cuda {
+
+// A product's input in f16, arranged so that wgmma can use a plain copy of it:
+// [128 tokens][8 runs][8 tokens][run][token] of 16-byte runs, whose columns column_in_run() gives.
+struct Operands {
+  static constexpr int kBlockTokens = 128;
+  static constexpr int kPieceRuns = 8;
+
+  uint4* data;
+  int column_tiles;
+
+  [[nodiscard]] QUERN_PORTABLE uint4* run(int token, int index) const {
+    const int piece = token / kBlockTokens * (column_tiles * kTileColumns / 8 / kPieceRuns) + index / kPieceRuns;
+    return data + (static_cast<size_t>(piece) * kBlockTokens + token % kBlockTokens / 8 * 8) * kPieceRuns +
+           index % kPieceRuns * 8 + token % 8;
+  }
+};
+
+// Where a product's results go: rows of floats, or for hidden units the next product's operands.
+struct ProductOutput {
+  float* rows;
+  int stride;
+  Operands operands;
+  float operand_scale;
+};
+
+// Up to kAttentionRows consecutive rows of one sequence's queries, numbered token * group + head in the group.
+struct AttentionTask {
+  int first_token, tokens;  // the sequence's, in the batch
+  int first_row;
+};
+constexpr int kAttentionRows = 192;
+
+struct Embeddings {
+  PackedMatrix tokens, positions;  // `positions` has no tiles if there is no such table
+  const double* frequencies;       // one for each of a token's rotations
+};
+
+void prepare_product_kernel(const Queue& queue);
+void prepare_attention_kernel(const Queue& queue);
+
+// Fills the batch's residual stream and rotations.
+void embed(const Queue& queue, const Embeddings& embeddings, const Batch& batch);
+// Token i of the operands is the batch's token rows[i], or i if `rows` is null.
+void normalize(const Queue& queue, const Product& product, const Batch& batch, const int* rows, int tokens,
+               Operands output);
+void multiply(const Queue& queue, const Product& product, Operands input, int tokens, const ProductOutput& output);
+// Writes keys and values to the cache, and queries as [token][head][padded head size].
+void prepare_heads(const Queue& queue, const Attention& attention, const Batch& batch, const float* input, int stride,
+                   half* queries);
+void attend(const Queue& queue, const Attention& attention, const Batch& batch, std::span<const AttentionTask> tasks,
+            const half* queries, Operands output);
+
+}  // namespace quern::cuda

@@ -1,0 +1,79 @@
+// Owning wrappers over the CUDA runtime, which turn its failures into quern::Error.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace quern::cuda {
+
+void check(cudaError_t status, const char* doing);
+
+struct FreeDevice {
+  void operator()(void* memory) const { cudaFree(memory); }
+};
+struct FreeHost {
+  void operator()(void* memory) const { cudaFreeHost(memory); }
+};
+using DeviceMemory = std::unique_ptr<std::byte, FreeDevice>;
+using PinnedMemory = std::unique_ptr<std::byte, FreeHost>;
+
+DeviceMemory allocate_device(size_t bytes);
+// The device can address it too.
+PinnedMemory allocate_pinned(size_t bytes);
+
+// One device, and the stream that all of an executor's work goes on.
+class Queue {
+ public:
+  explicit Queue(int device);
+
+  // Makes the device current in the calling thread.
+  void activate() const;
+  void wait() const;
+  // Marks the work so far, so that wait_for_mark() needn't wait for what is queued afterwards.
+  void mark() const;
+  void wait_for_mark() const;
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
+
+ private:
+  int device_;
+  int multiprocessors_ = 0;
+  int shared_bytes_ = 0;
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_{nullptr, cudaStreamDestroy};
+  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, cudaEventDestroy};
+};
+
+// Device allocations that are freed together.
+class Arena {
+ public:
+  explicit Arena(const Queue& queue) : stream_(queue.stream()) {}
+
+  template <class T>
+  T* zeros(size_t count) {
+    return reinterpret_cast<T*>(zero_bytes(count * sizeof(T)));
+  }
+
+  // A copy of `values`, followed by zeros up to `count` elements. Null if there are no values.
+  template <class T>
+  const T* upload(const std::vector<T>& values, size_t count = 0) {
+    if (values.empty()) return nullptr;
+    T* copy = zeros<T>(std::max(count, values.size()));
+    check(cudaMemcpyAsync(copy, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice, stream_),
+          "copying to the GPU");
+    return copy;
+  }
+
+ private:
+  std::byte* zero_bytes(size_t bytes);
+
+  cudaStream_t stream_;
+  std::vector<DeviceMemory> allocations_;
+};
+
+}  // namespace quern::cuda

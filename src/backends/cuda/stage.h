@@ -1,0 +1,128 @@
+// A plan as the kernels see it: a chain of stages, each of which reads what the one before it wrote.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <vector_types.h>
+
+#include "backends/executor.h"
+
+namespace quern::cuda {
+
+constexpr int kWarpSize = 32;
+// Matrices are stored as tiles (tile.cuh). A tile's rows come in pairs, and its columns in two slabs.
+constexpr int kTileRows = 16;
+constexpr int kTilePairs = kTileRows / 2;
+constexpr int kTileColumns = 256;
+constexpr int kSlabColumns = 128;
+constexpr int kMaxHeadSize = 128;
+
+template <class T>
+QUERN_PORTABLE constexpr T divide_up(T value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+template <class T>
+QUERN_PORTABLE constexpr T round_up(T value, int multiple) {
+  return divide_up(value, multiple) * multiple;
+}
+
+// A run of row tiles in one format, each followed by the rest of its row of tiles.
+struct MatrixPart {
+  const std::byte* tiles;
+  Format format;
+  int tile_bytes;
+  int first_row_tile, end_row_tile;
+};
+
+// Matrices with the same input, stacked. Each starts on a tile boundary, and padding has zero weights.
+struct PackedMatrix {
+  static constexpr int kMaxParts = 3;
+
+  MatrixPart parts[kMaxParts];
+  const float4* pairs;  // for each pair of rows, the factors of their sums (x, y) and their biases (z, w)
+  int row_tiles, column_tiles;
+
+  [[nodiscard]] QUERN_PORTABLE const MatrixPart& part_of(int row_tile) const {
+    return parts[row_tile < parts[0].end_row_tile ? 0 : row_tile < parts[1].end_row_tile ? 1 : 2];
+  }
+  [[nodiscard]] QUERN_PORTABLE const std::byte* tile(int row_tile, int column_tile) const {
+    const MatrixPart& part = part_of(row_tile);
+    return part.tiles +
+           (static_cast<size_t>(row_tile - part.first_row_tile) * column_tiles + column_tile) * part.tile_bytes;
+  }
+};
+
+// What becomes of a pair of rows. It also decides which rows are paired.
+enum class Epilogue {
+  kStore,       // neighbours, written out
+  kAccumulate,  // neighbours, added to the residual stream
+  kActivate,    // two hidden units
+  kGate,        // the gate and the up row of one hidden unit
+};
+
+// Tensor cores take columns in runs of 8, and tile.cuh deals them out so that a lane's columns share a scale.
+// This is the column at a place in a run.
+QUERN_PORTABLE int column_in_run(int run, int place) {
+  return run / 16 * kSlabColumns + place / 2 * 32 + run % 16 * 2 + place % 2;
+}
+
+// The output that one row of a tile's pair feeds. Hidden units come out in the order that the next product reads.
+QUERN_PORTABLE int output_of(Epilogue epilogue, int row_tile, int pair, int second) {
+  if (epilogue == Epilogue::kGate) return column_in_run(row_tile, pair);
+  if (epilogue == Epilogue::kActivate) return column_in_run(2 * row_tile + second, pair);
+  return row_tile * kTileRows + 2 * pair + second;
+}
+
+struct DeviceNorm {
+  const float* gain;  // null for no norm; padded with zeros to whole tiles, like the bias
+  const float* bias;
+  NormKind kind;
+  float epsilon;
+};
+
+struct Product {
+  PackedMatrix matrix;
+  DeviceNorm norm;  // of the input, which is then the residual stream
+  int columns;
+  float input_scale;  // the power of two that fits prefill's inputs into f16
+  Epilogue epilogue;
+  Activation activation;
+};
+
+struct Attention {
+  half* cache;  // laid out by cache_row() in heads.cuh
+  DeviceNorm query_norm, key_norm;
+  int heads, kv_heads, head_size;
+  int padded_head_size;         // 64 or 128
+  int key_start, value_start;   // in the input; queries start at 0
+  int rope_start, split_pairs;  // in a token's rotations; how many pairs are half-split rather than adjacent
+  float log2_scale;             // of the scores, for exp2
+};
+
+struct Stage {
+  bool is_attention;
+  union {
+    Product product;
+    Attention attention;
+  };
+};
+
+// One token of a batch.
+struct TokenSlot {
+  Token token;
+  int position;
+  int first_page;  // where its sequence's pages start in Batch::pages
+  bool is_last;    // of its sequence, in this batch
+};
+
+// A batch, and the state of its tokens that is carried through all stages.
+struct Batch {
+  const TokenSlot* slots;
+  const int32_t* pages;
+  int tokens;
+  float* residual;
+  int residual_stride;
+  float2* rotations;  // cosine and sine
+  int rotation_stride;
+};
+
+}  // namespace quern::cuda

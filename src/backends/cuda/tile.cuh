@@ -1,0 +1,152 @@
+// The layout of 16 x 256 weights, derived from a format's description, and how a warp reads it as tensor-core
+// fragments.
+//
+// Lane l holds both rows of pair l / 4, and the 32 columns from 32 * (l % 4) on in each slab. So its weights share
+// few scales, and no two lanes decode the same one.
+//
+// Bit fields are kept in two parallel streams, the low and the high halves of a lane's words, so that one mask cuts
+// out two of them. Such a code is already an f16, the subnormal code * 2^-24, and one multiply-add makes it a weight.
+// For that, each row's scales are stored times a power of two, which PackedMatrix::pairs undoes.
+#pragma once
+
+#include "backends/cuda/primitives.cuh"
+
+namespace quern::cuda {
+
+// A tile is read in quarters of 64 columns, each of four 16 x 16 fragments.
+constexpr int kTileQuarters = 4;
+constexpr int kQuarterSteps = 4;
+using QuarterFragments = uint32_t[kQuarterSteps][4];
+
+template <class Block>
+struct TileLayout {
+  static_assert(Block::kClass == CodeClass::kInteger);
+  static constexpr int kCodeBits = Block::kCodeBits;
+  // A pair's second row keeps its codes this many bits up, where they often lie already.
+  static constexpr int kSecondRowShift = kCodeBits <= 5 ? kCodeBits : kCodeBits == 6 ? 4 : 0;
+
+  // With two levels, lanes hold integer group scales and the row pairs hold f16 ones. With one, lanes hold f16.
+  static constexpr bool kTwoLevels = Block::kGroupScaleBits > 0;
+  static_assert(Block::kBlockWeights == (kTwoLevels ? kTileColumns : Block::kGroupWeights));
+  static constexpr int kFactorKinds = Block::kHasOffset ? 2 : 1;
+  static constexpr int kLaneGroups = 64 / Block::kGroupWeights;
+  static constexpr int kFactorBits = kTwoLevels ? Block::kGroupScaleBits : 16;
+  static constexpr int kFactorStreamBytes = divide_up(kLaneGroups * kFactorKinds * kFactorBits, 8);
+  static constexpr int kFactorWords = kFactorStreamBytes / 2;
+
+  // uint4 codes[kCodeBits][32], uint32 factors[kFactorWords][32], uint16 odd_bytes[32], uint32 pairs[kinds][8]
+  static constexpr int kFactorsAt = kCodeBits * kWarpSize * 16;
+  static constexpr int kOddBytesAt = kFactorsAt + kFactorWords * kWarpSize * 4;
+  static constexpr int kPairsAt = kFactorsAt + kFactorStreamBytes * kWarpSize * 2;
+  static constexpr int kBytes = kPairsAt + (kTwoLevels ? kFactorKinds * kTilePairs * 4 : 0);
+};
+
+// All float formats become this, since the tensor cores would round them to it anyway.
+template <>
+struct TileLayout<F16> {
+  static constexpr int kCodeBits = 16;
+  static constexpr int kBytes = kTileRows * kTileColumns * 2;
+};
+
+template <class Block>
+using TileFormat = std::conditional_t<Block::kClass == CodeClass::kFloat, F16, Block>;
+
+// Calls visit(std::type_identity<Block>{}) for the format of a tile.
+template <class Visitor>
+__device__ __forceinline__ void visit_tile_format(Format format, Visitor&& visit) {
+  const auto attempt = [&]<class Block>(std::type_identity<Block> type) QUERN_INLINE {
+    if constexpr (std::is_same_v<TileFormat<Block>, Block>) {
+      if (format == Block::kFormat) return visit(type), true;
+    }
+    return false;
+  };
+  const bool known = [&]<class... Blocks>(FormatList<Blocks...>)
+                         QUERN_INLINE { return (attempt(std::type_identity<Blocks>{}) || ...); }(AllFormats{});
+  __builtin_assume(known);
+}
+
+// The column of a lane's weight, counted from 0 to 63.
+__device__ inline int lane_column(int weight) {
+  return weight / 32 * kSlabColumns + place_in_quad() * 32 + weight % 32;
+}
+
+// A field of both streams, each moved to start at bit `shift` of its half. word(i) gives the streams' words.
+template <int kBits, class Words>
+__device__ __forceinline__ uint32_t stream_field(Words word, int index, int shift = 0) {
+  const int first = index * kBits / 16;
+  int start = index * kBits % 16;
+  uint32_t window = word(first);
+  if (start + kBits > 16) {
+    window = __byte_perm(window, word(first + 1), 0x6341);
+    start -= 8;
+  }
+  const uint32_t moved = start >= shift ? window >> (start - shift) : window << (shift - start);
+  return moved & (((1U << kBits) - 1) << shift) * 0x10001U;
+}
+
+// For both rows of a lane's pair: weight = subnormal code * scale + offset.
+struct GroupFactors {
+  half2 scale, offset;
+};
+
+template <class Block>
+__device__ __forceinline__ GroupFactors read_group_factors(const std::byte* tile, int group) {
+  using Layout = TileLayout<Block>;
+  const auto word = [&](int index) {
+    if (index < Layout::kFactorWords) {
+      return reinterpret_cast<const uint32_t*>(tile + Layout::kFactorsAt)[index * kWarpSize + lane_index()];
+    }
+    return __byte_perm(reinterpret_cast<const uint16_t*>(tile + Layout::kOddBytesAt)[lane_index()], 0, 0x4140);
+  };
+  const auto field = [&](int kind) {
+    return stream_field<Layout::kFactorBits>(word, group * Layout::kFactorKinds + kind);
+  };
+  const half2* pairs = reinterpret_cast<const half2*>(tile + Layout::kPairsAt) + quad_index();
+
+  GroupFactors factors;
+  if constexpr (Layout::kTwoLevels) {
+    // The mantissa of 1024 counts in ones.
+    const half2 biased = as_half2(field(0) | 0x64006400);
+    factors.scale = __hmul2(__hsub2(biased, __float2half2_rn(1024 + Block::kGroupScaleBias)), pairs[0]);
+  } else {
+    factors.scale = as_half2(field(0));
+  }
+  if constexpr (Block::kHasOffset) {
+    static_assert(Block::kCodeBias == 0);
+    factors.offset = Layout::kTwoLevels ? __hmul2(as_half2(field(1)), pairs[kTilePairs]) : as_half2(field(1));
+  } else {
+    constexpr uint32_t kMinusBias = 0x80008000U | Block::kCodeBias | Block::kCodeBias << (16 + Layout::kSecondRowShift);
+    factors.offset = __hmul2(factors.scale, as_half2(kMinusBias));
+  }
+  return factors;
+}
+
+// Register r of a step holds row r % 2 of the lane's pair, and the lane's weights 4 * step + 2 * (r / 2) and the next.
+template <class Block, int kQuarter>
+__device__ __forceinline__ void read_quarter(const std::byte* tile, QuarterFragments& fragments) {
+  using Layout = TileLayout<Block>;
+  constexpr int kFirstVector = kQuarter * Layout::kCodeBits / 4;
+  constexpr int kVectors = divide_up((kQuarter + 1) * Layout::kCodeBits, 4) - kFirstVector;
+  uint4 vectors[kVectors];
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    vectors[i] = reinterpret_cast<const uint4*>(tile)[(kFirstVector + i) * kWarpSize + lane_index()];
+  }
+  const auto word = [&](int index) { return word_of(vectors[index / 4 - kFirstVector], index % 4); };
+
+  if constexpr (Block::kClass == CodeClass::kFloat) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = word(kQuarter * 16 + i);
+  } else {
+    const auto [scale, offset] = read_group_factors<Block>(tile, kQuarter * 16 / Block::kGroupWeights);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const half2 codes =
+          as_half2(stream_field<Layout::kCodeBits>(word, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
+      fragments[i / 4][i % 4] = as_bits(i % 2 == 0 ? __hfma2(codes, __low2half2(scale), __low2half2(offset))
+                                                   : __hfma2(codes, __high2half2(scale), __high2half2(offset)));
+    }
+  }
+}
+
+}  // namespace quern::cuda
