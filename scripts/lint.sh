@@ -20,7 +20,7 @@ compiled() {
 
 # for_each SUFFIX COMMAND...: runs the command on each such file, whose name replaces {}.
 for_each() {
-  xargs -P "$(nproc)" -I {} "${@:2}" < <(compiled "$1") 2>&1 | sed -E '/^[0-9]+ warnings? generated/d'
+  xargs -P "$(nproc)" -I {} "${@:2}" < <(compiled "$1") 2>&1 | sed -uE '/^[0-9]+ warnings? generated/d'
 }
 
 mapfile -t sources < <(find include src tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
