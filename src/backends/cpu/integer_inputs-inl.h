@@ -64,10 +64,12 @@ struct IntegerInputs {
   static HWY_INLINE Ints add_step(Ints sum, Words codes, Ints lane) {
     const Tag<int16_t> shorts;
     const auto inputs = hn::BitCast(Tag<Value>(), lane);
-    if constexpr (sizeof(Value) == 2) {
-      Ints odd = hn::Zero(kInts);
-      sum = hn::ReorderWidenMulAccumulate(kInts, hn::BitCast(shorts, codes), inputs, sum, odd);
-      return hn::RearrangeToOddPlusEven(sum, odd);
+    if constexpr (sizeof(Value) == 2 && HWY_ARCH_X86) {
+      // One instruction with VNNI. Only x86 keeps the lanes in order.
+      Ints unused = hn::Zero(kInts);
+      return hn::ReorderWidenMulAccumulate(kInts, hn::BitCast(shorts, codes), inputs, sum, unused);
+    } else if constexpr (sizeof(Value) == 2) {
+      return hn::Add(sum, hn::WidenMulPairwiseAdd(kInts, hn::BitCast(shorts, codes), inputs));
     } else if constexpr (kPairSums) {
       const auto pairs = hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(Tag<uint8_t>(), codes), inputs);
       return hn::BitCast(kInts, hn::Add(hn::BitCast(shorts, sum), pairs));

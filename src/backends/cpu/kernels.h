@@ -17,7 +17,7 @@ constexpr int kMaxLanes = 16;
 // A tile has a row of a matrix in each lane of a vector, and a panel has this many tiles.
 constexpr ptrdiff_t kPanelTiles = 4;
 // How far ahead of their reads the kernels prefetch weights.
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kPrefetchBytes = 1536;
 
 template <class Integer>
 constexpr Integer divide_up(Integer value, std::type_identity_t<Integer> divisor) {
