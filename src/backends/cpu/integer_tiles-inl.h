@@ -81,13 +81,16 @@ class TileChunk {
     for (int block = 0; block < blocks_; ++block) {
       const std::byte* fields = tile + factors_start(block);
       prefetch<kFactorBytes>(fields + kPrefetchBytes);
+      const auto* halves = reinterpret_cast<const Half*>(fields + Fields::kBytes);
+      const Floats scale = load_floats(halves);
+      const Floats offset = Block::kHasOffset ? load_floats(halves + kLanes) : hn::Zero(kFloats);
       HWY_UNROLL(16)
       for (int start = 0; start < Block::kBlockWeights; start += Inputs::kGroup, factors += kPanelTiles) {
         const int group = start / Block::kGroupWeights;
-        factors->scale = factor<0, Block::kGroupScaleBias>(fields, group);
+        factors->scale = factor<0, Block::kGroupScaleBias>(scale, fields, group);
         // Exact, as a scale has at most 19 significant bits and the anchor 2.
         if constexpr (Inputs::kAnchored) factors->scaled_anchor = hn::Mul(factors->scale, hn::Set(kFloats, kAnchor));
-        if constexpr (Block::kHasOffset) factors->offset = factor<1, 0>(fields, group);
+        if constexpr (Block::kHasOffset) factors->offset = factor<1, 0>(offset, fields, group);
       }
     }
   }
@@ -126,8 +129,7 @@ class TileChunk {
 
   // A half times a field is exact in float, so this is the format's own value.
   template <int kKind, int kBias>
-  static HWY_INLINE Floats factor(const std::byte* fields, int group) {
-    const Floats shared = load_floats(reinterpret_cast<const Half*>(fields + Fields::kBytes) + kKind * kLanes);
+  static HWY_INLINE Floats factor(Floats shared, const std::byte* fields, int group) {
     if constexpr (!kTwoLevels) return shared;
     const Floats own = hn::ConvertTo(kFloats, hn::BitCast(kInts, Fields::unpack(fields, group * kKinds + kKind)));
     if constexpr (kBias == 0) return hn::Mul(shared, own);

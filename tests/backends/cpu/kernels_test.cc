@@ -1,7 +1,9 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "backends/cpu/each_target.h"
 #include "backends/cpu/memory.h"
@@ -196,6 +198,32 @@ TEST_P(CpuKernels, ActivateToFloatPrecision) {
     ASSERT_NEAR(silu[i], x / (1 + std::exp(-x)), bound) << x;
     ASSERT_NEAR(gelu[i], x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))), bound) << x;
   }
+}
+
+TEST_P(CpuKernels, SteerKeysToScoreBetterAsHalves) {
+  constexpr int kSize = 72;
+  const auto squared_error = [&](const Floats& key, const Floats& stored, const Floats& query) {
+    std::array<Half, cpu::round_up(kSize, cpu::kMaxLanes)> halves{};
+    kernels_->to_halves(stored, halves.data());
+    double error = 0;
+    for (int i = 0; i < kSize; ++i) error += query[i] * (halves[i].value() - key[i]);
+    return error * error;
+  };
+  std::array<double, 2> own{}, unrelated{};  // without steering, and with it
+  for (int trial = 0; trial < 500; ++trial) {
+    Floats key = random_.vector(kSize, 0, 1);
+    for (const int outlier : {3, 40, 71}) key[outlier] *= 20;
+    const Floats query = random_.vector(kSize, 0, 1);
+    const Floats other = random_.vector(kSize, 0, 1);
+    std::array stored{key, key};
+    kernels_->steer_key(stored[1], query);
+    for (const int i : {0, 1}) {
+      own[i] += squared_error(key, stored[i], query);
+      unrelated[i] += squared_error(key, stored[i], other);
+    }
+  }
+  EXPECT_LT(own[1], own[0] / 4);
+  EXPECT_LT(unrelated[1], unrelated[0] * 1.25);
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, OnEachTarget::all(), OnEachTarget::label);
