@@ -31,26 +31,10 @@ __device__ void copy_stages(const DecodeArguments& arguments, Shared& shared) {
   }
 }
 
-// Calls run(stage, index) for each stage, once it is in shared memory. All of a warp's active lanes do.
-template <class Run>
-__device__ void for_each_stage(const DecodeArguments& arguments, Shared& shared, unsigned lanes, Run run) {
-  for (int index = 0; index < arguments.stage_count; ++index) {
-    run(shared.stages[shared.stage_ring.acquire(index)], index);
-    __syncwarp(lanes);
-    shared.stage_ring.release(index);
-  }
-}
-
-__device__ void copy_weights(const DecodeArguments& arguments, Shared& shared) {
-  WeightCopier copier(arguments, shared.weights);
-  for_each_stage(arguments, shared, 1, [&](const DecodeStage& stage, int) {
-    if (!stage.is_attention) copier.copy_matrix(stage.product.matrix);
-  });
-}
-
 __device__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
   uint32_t chunk = 0;
-  for_each_stage(arguments, shared, kAllLanes, [&](const DecodeStage& stage, int index) {
+  for (int index = 0; index < arguments.stage_count; ++index) {
+    const DecodeStage& stage = shared.stages[shared.stage_ring.acquire(index)];
     const Worker worker{arguments, stage, index, warp, shared.weights.bytes() + arguments.ring_bytes};
     if (uniform(stage.is_attention)) {
       visit_head_size(uniform(stage.attention.padded_head_size),
@@ -59,13 +43,15 @@ __device__ void work(const DecodeArguments& arguments, Shared& shared, int warp)
       DecodeProduct(worker, shared.weights, chunk).run();
     }
     worker.note(Moment::kFinished);
-  });
+    __syncwarp();
+    shared.stage_ring.release(index);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) shared.stage_ring.initialize(kWorkerWarps + 1);
+  if (threadIdx.x == 0) shared.stage_ring.initialize(kWorkerWarps);
   if (threadIdx.x == kWarpSize) shared.weights.initialize();
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
@@ -73,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ De
   if (const int warp = warp_index(); warp >= kWorkerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x == kWorkerThreads) copy_stages(arguments, shared);
-    if (threadIdx.x == kWorkerThreads + kWarpSize) copy_weights(arguments, shared);
+    if (warp == kWorkerWarps + 1) shared.weights.stream(arguments.copies + blockIdx.x * arguments.copies_stride);
   } else {
     cutlass::arch::warpgroup_reg_alloc<112>();
     work(arguments, shared, warp);
@@ -84,8 +70,9 @@ void shape_for(int tokens, DecodeArguments& arguments) {
   arguments.batch.tokens = tokens;
   arguments.token_bits = std::bit_width(static_cast<unsigned>(tokens - 1));
   // In the epilogue, each pair of rows has a thread for each token.
-  arguments.sweep_bits = std::min(4, std::countr_zero(unsigned{kWorkerThreads / kTilePairs}) - arguments.token_bits);
-  arguments.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
+  arguments.traversal.sweep_bits =
+      std::min(4, std::countr_zero(unsigned{kWorkerThreads / kTilePairs}) - arguments.token_bits);
+  arguments.traversal.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
 }
 
 int relay_width(const std::vector<Stage>& stages) {
@@ -102,8 +89,9 @@ int relay_width(const std::vector<Stage>& stages) {
 
 DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<Stage>& stages, const Batch& batch,
                            float* logits, int logits_stride)
-    : queue_(queue) {
+    : queue_(queue), arena_(arena) {
   const int width = relay_width(stages), blocks = queue.multiprocessors();
+  arguments_.traversal.blocks = blocks;
   relays_stride_ = kRelayBuffers * width;
   relays_ = arena.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
 
@@ -120,11 +108,13 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
       arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage));
     } else {
       stage.most_tiles = divide_up(stage.product.matrix.row_tiles, blocks);
+      matrices_.push_back(stage.product.matrix);
     }
-    for (int tokens = 1; tokens <= kMaxDecodeTokens; ++tokens) {
+    for (int tokens = 1; tokens <= kMaxDecodeTokens; tokens *= 2) {
       shape_for(tokens, arguments_);
       const int bytes = stage.is_attention ? attention_scratch_bytes(stage) : ProductScratch(arguments_, stage).end;
-      scratch_bytes_[tokens] = std::max(scratch_bytes_[tokens], round_up(bytes, 128));
+      int& most = shapes_[arguments_.token_bits].scratch_bytes;
+      most = std::max(most, round_up(bytes, 128));
     }
     linked.push_back(stage);
   }
@@ -138,10 +128,15 @@ void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) 
   arguments_.batch = batch;
   std::copy(slots.begin(), slots.end(), arguments_.slots);
   shape_for(batch.tokens, arguments_);
-  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - scratch_bytes_[batch.tokens];
-  const auto knob = [](const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; };
-  arguments_.knob[0] = std::min(knob("K0", 200) * 1024, arguments_.ring_bytes);
-  arguments_.knob[1] = knob("K1", 0);
+  Shape& shape = shapes_[arguments_.token_bits];
+  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - shape.scratch_bytes;
+  if (shape.copies == nullptr) {
+    const WeightSchedule schedule = schedule_weights(matrices_, arguments_.traversal, arguments_.ring_bytes);
+    shape.copies = arena_.upload(schedule.copies);
+    shape.copies_stride = schedule.stride;
+  }
+  arguments_.copies = shape.copies;
+  arguments_.copies_stride = shape.copies_stride;
   // Blocks wait for each other, so all must be resident at once, whoever else uses the GPU.
   void* parameters[] = {&arguments_};
   check(cudaLaunchCooperativeKernel(decode, queue_.multiprocessors(), kThreads, parameters, queue_.shared_bytes(),

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "backends/cuda/runtime.h"
-#include "backends/cuda/stage.h"
+#include "backends/cuda/weight_schedule.h"
 
 namespace quern::cuda {
 
@@ -25,12 +26,12 @@ struct DecodeArguments {
   TokenSlot slots[kMaxDecodeTokens];  // the batch's, in quicker memory
   float* splits;                      // [token][splits_stride]: attention over parts of the context
   int splits_stride;
-  uint64_t* timeline;  // [stage][block][moment] in nanoseconds, or null
+  uint64_t* timeline;       // [stage][block][moment] in nanoseconds, or null
+  const ChunkCopy* copies;  // a WeightSchedule
+  int copies_stride;
   int ring_bytes;
-  int token_bits;   // the batch has at most 2^token_bits tokens
-  int sweep_bits;   // a block sums 2^sweep_bits row tiles at a time
-  int fetch_tiles;  // and holds this many column tiles of the input
-  int knob[4];
+  int token_bits;  // the batch has at most 2^token_bits tokens
+  Traversal traversal;
 };
 
 class DecodeKernel {
@@ -48,11 +49,20 @@ class DecodeKernel {
   void record_timeline(uint64_t* timeline) { arguments_.timeline = timeline; }
 
  private:
+  // What depends on the number of tokens. The schedule is made when it is first needed.
+  struct Shape {
+    int scratch_bytes;
+    const ChunkCopy* copies;
+    int copies_stride;
+  };
+
   const Queue& queue_;
+  Arena& arena_;
   DecodeArguments arguments_{};
   float* relays_ = nullptr;  // [token][kRelayBuffers][width]
   int relays_stride_ = 0;
-  std::array<int, kMaxDecodeTokens + 1> scratch_bytes_{};  // by the number of tokens
+  std::vector<PackedMatrix> matrices_;
+  std::array<Shape, std::bit_width(unsigned{kMaxDecodeTokens})> shapes_{};  // by DecodeArguments::token_bits
 };
 
 }  // namespace quern::cuda

@@ -317,7 +317,7 @@ class DecodeAttention {
   }
 
   __device__ void merge(int token, int head, int count) const {
-    constexpr int kAtOnce = 16;
+    constexpr int kAtOnce = 8;
     Partial total;
     for (int first = 0; first < count; first += kAtOnce) {
       Partial parts[kAtOnce];

@@ -7,7 +7,7 @@
 namespace quern::cuda {
 
 // The workers form two teams, which take turns at the chunks of weights. A chunk has a tile for each warp of a team.
-constexpr int kTeamWarps = 8;
+constexpr int kTeamWarps = kChunkTiles;
 constexpr int kWorkerWarps = 2 * kTeamWarps;
 constexpr int kWorkerThreads = kWorkerWarps * kWarpSize;
 

@@ -230,7 +230,6 @@ void multiply(const Queue& queue, const Product& product, Operands input, int to
   for (int more = 2; more <= kMaxGroups && shared_bytes(more) <= queue.shared_bytes(); ++more) {
     if (time(more) <= time(groups)) groups = more;
   }
-  if (getenv("G")) groups = atoi(getenv("G"));
   arguments.warps = groups * kGroupWarps;
   arguments.row_blocks = row_blocks(groups);
   const int blocks = std::min(arguments.row_blocks * arguments.token_blocks, queue.multiprocessors());

@@ -46,12 +46,15 @@ struct Relay {
     asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(address));
     return value;
   }
+  __device__ static void peek_four_if(bool is_wanted, const float* address, float4& v) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];}"
+                 : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+                 : "l"(address), "r"(static_cast<int>(is_wanted)));
+  }
   __device__ static float4 peek_four(const float* address) {
-    float4 v;
-    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];"
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                 : "l"(address));
-    return v;
+    float4 values{};
+    peek_four_if(true, address, values);
+    return values;
   }
 
   // Not 0 if a value isn't this stage's yet.

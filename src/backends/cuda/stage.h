@@ -62,7 +62,7 @@ enum class Epilogue {
 // Tensor cores take columns in runs of 8, and tile.cuh deals them out so that a lane's columns share a scale.
 // This is the column at a place in a run.
 QUERN_PORTABLE int column_in_run(int run, int place) {
-  return run / 16 * kSlabColumns + place / 2 * 32 + run % 16 * 2 + place % 2;
+  return (run >> 4) * kSlabColumns + (place >> 1) * 32 + (run & 15) * 2 + (place & 1);
 }
 
 // The output that one row of a tile's pair feeds. Hidden units come out in the order that the next product reads.

@@ -1,20 +1,20 @@
-// A block's stream of weights in the decode kernel. One thread copies them into a ring in shared memory, in the order
+// A block's stream of weights in the decode kernel. One warp copies them into a ring in shared memory, in the order
 // in which the workers will multiply them. It runs on across stages, so memory stays busy while the workers wait for
 // their inputs.
 #pragma once
+
+#include <cuda/std/bit>
 
 #include "backends/cuda/decode_block.cuh"
 
 namespace quern::cuda {
 
 struct WeightRing {
-  static constexpr uint32_t kSlots = 32;
   // A worker skips the other team's chunks. With only half the slots in use, it still can't mistake a barrier's phase.
-  static constexpr uint32_t kMostChunks = kSlots / 2;
+  static constexpr uint32_t kSlots = 2 * kMostChunksInRing;
 
   Barrier filled[kSlots], drained[kSlots];
   uint32_t offsets[kSlots];  // into `bytes`
-  uint32_t starts[kSlots];   // along the stream, for the copier
 
   // The ring's bytes follow it.
   __device__ std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -36,56 +36,33 @@ struct WeightRing {
     __syncwarp();
     if (lane_index() == 0) drained[chunk % kSlots].arrive();
   }
-};
 
-class WeightCopier {
- public:
-  __device__ WeightCopier(const DecodeArguments& arguments, WeightRing& ring) : arguments_(arguments), ring_(ring) {}
-
-  // Block b has row tiles b, b + blocks and so on. DecodeProduct goes through them in this order.
-  __device__ void copy_matrix(const PackedMatrix& matrix) {
-    const int row_tiles = matrix.row_tiles, column_tiles = matrix.column_tiles,
-              sweep = gridDim.x << arguments_.sweep_bits;
-    for (int first_row = blockIdx.x; first_row < row_tiles; first_row += sweep) {
-      for (int first_column = 0; first_column < column_tiles; first_column += arguments_.fetch_tiles) {
-        const int end_column = min(column_tiles, first_column + arguments_.fetch_tiles);
-        for (int row = first_row; row < min(row_tiles, first_row + sweep); row += gridDim.x) {
-          const std::byte* tiles = matrix.tile(row, 0);
-          const int tile_bytes = matrix.part_of(row).tile_bytes;
+  // Carries out a block's schedule. Each lane holds one of the next 32 copies.
+  __device__ void stream(const ChunkCopy* copies) {
+    const auto load = [&](uint32_t first) {
+      return __ldg(reinterpret_cast<const uint4*>(copies + first + lane_index()));
+    };
+    uint4 held{}, next = load(0);
+    uint32_t oldest = 0, first_unfilled = 0;
+    for (uint32_t chunk = 0;; ++chunk) {
+      if (chunk % kWarpSize == 0) held = next, next = load(chunk + kWarpSize);
+      const auto word = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, chunk); };
+      const auto copy = ::cuda::std::bit_cast<ChunkCopy>(uint4{word(held.x), word(held.y), word(held.z), word(held.w)});
+      if (copy.from == nullptr) return;
 #pragma unroll 1
-          for (int column = first_column; column < end_column; column += kTeamWarps) {
-            copy_chunk(tiles + column * tile_bytes, min(kTeamWarps, end_column - column) * tile_bytes);
-          }
-        }
+      while (chunk - first_unfilled > copy.unfilled) wait(filled, first_unfilled++);
+#pragma unroll 1
+      while (chunk - oldest > copy.undrained) wait(drained, oldest++);
+      __syncwarp();
+      if (cute::elect_one_sync()) {
+        const uint32_t slot = chunk % kSlots, offset = copy.offset * ChunkCopy::kUnit,
+                       size = copy.size * ChunkCopy::kUnit;
+        offsets[slot] = offset;
+        filled[slot].arrive_and_expect_tx(size);
+        bulk_copy(bytes() + offset, copy.from, size, filled[slot], Reuse::kNone);
       }
     }
   }
-
- private:
-  __device__ void copy_chunk(const std::byte* from, uint32_t bytes) {
-    const uint32_t capacity = arguments_.ring_bytes;
-    if (head_ + bytes > capacity) head_ = 0, lap_start_ += capacity;  // chunks don't wrap
-    const uint32_t end = lap_start_ + head_ + bytes;
-    while (unfilled_ != next_ && (next_ - unfilled_ == WeightRing::kMostChunks ||
-                                  end - ring_.starts[unfilled_ % WeightRing::kSlots] > arguments_.knob[0])) {
-      WeightRing::wait(ring_.filled, unfilled_++);
-    }
-    while (oldest_ != next_ && (next_ - oldest_ == WeightRing::kMostChunks ||
-                                end - ring_.starts[oldest_ % WeightRing::kSlots] > capacity)) {
-      WeightRing::wait(ring_.drained, oldest_++);
-    }
-    const uint32_t slot = next_++ % WeightRing::kSlots;
-    ring_.starts[slot] = end - bytes;
-    ring_.offsets[slot] = head_;
-    ring_.filled[slot].arrive_and_expect_tx(bytes);
-    bulk_copy(ring_.bytes() + head_, from, bytes, ring_.filled[slot], Reuse::kNone);
-    head_ += bytes;
-  }
-
-  const DecodeArguments& arguments_;
-  WeightRing& ring_;
-  uint32_t head_ = 0, lap_start_ = 0;
-  uint32_t oldest_ = 0, next_ = 0, unfilled_ = 0;
 };
 
 }  // namespace quern::cuda
