@@ -28,6 +28,9 @@ struct TileLayout {
   // With two levels, lanes hold integer group scales and the row pairs hold f16 ones. With one, lanes hold f16.
   static constexpr bool kTwoLevels = Block::kGroupScaleBits > 0;
   static_assert(Block::kBlockWeights == (kTwoLevels ? kTileColumns : Block::kGroupWeights));
+  // Where scale and offset are rounded products, the errors of both would be as large as the offset. Counting codes
+  // from their middle keeps them as small as the weights.
+  static constexpr bool kIsCentred = kTwoLevels && Block::kHasOffset;
   static constexpr int kFactorKinds = Block::kHasOffset ? 2 : 1;
   static constexpr int kLaneGroups = 64 / Block::kGroupWeights;
   static constexpr int kFactorBits = kTwoLevels ? Block::kGroupScaleBits : 16;
@@ -84,6 +87,13 @@ __device__ __forceinline__ uint32_t stream_field(Words word, int index, int shif
   return moved & (((1U << kBits) - 1) << shift) * 0x10001U;
 }
 
+// A code as read in each row of a pair.
+template <class Block>
+__device__ half2 code_in_both_rows(int code) {
+  const uint32_t sign = code < 0 ? 0x80008000 : 0, magnitude = abs(code);
+  return as_half2(sign | magnitude | magnitude << (16 + TileLayout<Block>::kSecondRowShift));
+}
+
 // For both rows of a lane's pair: weight = subnormal code * scale + offset.
 struct GroupFactors {
   half2 scale, offset;
@@ -103,22 +113,23 @@ __device__ __forceinline__ GroupFactors read_group_factors(const std::byte* tile
   };
   const half2* pairs = reinterpret_cast<const half2*>(tile + Layout::kPairsAt) + quad_index();
 
-  GroupFactors factors;
-  if constexpr (Layout::kTwoLevels) {
-    // The mantissa of 1024 counts in ones.
-    const half2 biased = as_half2(field(0) | 0x64006400);
-    factors.scale = __hmul2(__hsub2(biased, __float2half2_rn(1024 + Block::kGroupScaleBias)), pairs[0]);
+  static_assert(!Block::kHasOffset || Block::kCodeBias == 0);
+  // The mantissa of 1024 counts in ones.
+  const auto group_scale = [&] {
+    return __hsub2(as_half2(field(0) | 0x64006400), __float2half2_rn(1024 + Block::kGroupScaleBias));
+  };
+  const half2 scale = Layout::kTwoLevels ? __hmul2(group_scale(), pairs[0]) : as_half2(field(0));
+  if constexpr (Layout::kIsCentred) {
+    // The two products nearly cancel, so what rounding takes from the first is added back.
+    const half2 rounded = __hmul2_rn(as_half2(field(1)), pairs[kTilePairs]);
+    const half2 lost = __hfma2(as_half2(field(1)), pairs[kTilePairs], __hneg2(rounded));
+    const half2 middle = __hmul2(group_scale(), code_in_both_rows<Block>(1 << (Layout::kCodeBits - 1)));
+    return {scale, __hadd2(__hfma2(middle, pairs[0], rounded), lost)};
+  } else if constexpr (Block::kHasOffset) {
+    return {scale, as_half2(field(1))};
   } else {
-    factors.scale = as_half2(field(0));
+    return {scale, __hmul2(scale, code_in_both_rows<Block>(-Block::kCodeBias))};
   }
-  if constexpr (Block::kHasOffset) {
-    static_assert(Block::kCodeBias == 0);
-    factors.offset = Layout::kTwoLevels ? __hmul2(as_half2(field(1)), pairs[kTilePairs]) : as_half2(field(1));
-  } else {
-    constexpr uint32_t kMinusBias = 0x80008000U | Block::kCodeBias | Block::kCodeBias << (16 + Layout::kSecondRowShift);
-    factors.offset = __hmul2(factors.scale, as_half2(kMinusBias));
-  }
-  return factors;
 }
 
 // Register r of a step holds row r % 2 of the lane's pair, and the lane's weights 4 * step + 2 * (r / 2) and the next.
@@ -141,8 +152,11 @@ __device__ __forceinline__ void read_quarter(const std::byte* tile, QuarterFragm
     const auto [scale, offset] = read_group_factors<Block>(tile, kQuarter * 16 / Block::kGroupWeights);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const half2 codes =
-          as_half2(stream_field<Layout::kCodeBits>(word, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
+      half2 codes = as_half2(stream_field<Layout::kCodeBits>(word, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
+      if constexpr (Layout::kIsCentred) {
+        const half2 middle = code_in_both_rows<Block>(1 << (Layout::kCodeBits - 1));
+        codes = __hsub2(codes, i % 2 == 0 ? __low2half2(middle) : __high2half2(middle));
+      }
       fragments[i / 4][i % 4] = as_bits(i % 2 == 0 ? __hfma2(codes, __low2half2(scale), __low2half2(offset))
                                                    : __hfma2(codes, __high2half2(scale), __high2half2(offset)));
     }
