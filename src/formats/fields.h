@@ -5,12 +5,12 @@
 
 namespace quern {
 
-// Byte j holds code j in its low nibble and code j + kBytes in its high one.
-template <int kBytes>
-struct SplitNibbles {
+// Field i is in byte i % kBytes. The first kBytes fields take the lowest bits, the next the bits above, and so on.
+template <int kBits, int kBytes>
+struct BitPlanes {
   uint8_t bytes[kBytes];
 
-  QUERN_PORTABLE int operator[](int i) const { return bytes[i % kBytes] >> (i / kBytes * 4) & 15; }
+  QUERN_PORTABLE int operator[](int i) const { return bytes[i % kBytes] >> (i / kBytes * kBits) & ((1 << kBits) - 1); }
 };
 
 // Bit i of a little-endian word.

@@ -11,7 +11,7 @@ struct Q4_0 : IntegerFormat {
   static constexpr int kCodeBias = 8;
 
   Half d;
-  SplitNibbles<16> codes;
+  BitPlanes<4, 16> codes;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }

@@ -11,7 +11,7 @@ struct Q4_1 : IntegerFormat {
   static constexpr bool kHasOffset = true;
 
   Half d, m;
-  SplitNibbles<16> codes;
+  BitPlanes<4, 16> codes;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE Half offset() const { return m; }

@@ -14,7 +14,7 @@ struct Q4_K : IntegerFormat {
 
   Half d, dmin;
   ScalesAndMinimums groups;
-  SplitNibbles<32> codes[4];
+  BitPlanes<4, 32> codes[4];
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE Half offset() const { return dmin.negated(); }

@@ -12,7 +12,7 @@ struct Q5_0 : IntegerFormat {
 
   Half d;
   Bits32 high;
-  SplitNibbles<16> low;
+  BitPlanes<4, 16> low;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE int code(int i) const { return low[i] | high[i] << 4; }

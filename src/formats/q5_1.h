@@ -12,7 +12,7 @@ struct Q5_1 : IntegerFormat {
 
   Half d, m;
   Bits32 high;
-  SplitNibbles<16> low;
+  BitPlanes<4, 16> low;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE Half offset() const { return m; }

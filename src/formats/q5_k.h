@@ -14,16 +14,14 @@ struct Q5_K : IntegerFormat {
 
   Half d, dmin;
   ScalesAndMinimums groups;
-  uint8_t high[32];  // one bit plane for each group
-  SplitNibbles<32> low[4];
+  BitPlanes<1, 32> high;
+  BitPlanes<4, 32> low[4];
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE Half offset() const { return dmin.negated(); }
   [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return groups.scale(group); }
   [[nodiscard]] QUERN_PORTABLE int group_offset(int group) const { return groups.minimum(group); }
-  [[nodiscard]] QUERN_PORTABLE int code(int i) const {
-    return low[i / 64][i % 64] | (high[i % 32] >> (i / 32) & 1) << 4;
-  }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return low[i / 64][i % 64] | high[i] << 4; }
 };
 static_assert(sizeof(Q5_K) == 176);
 

@@ -14,16 +14,14 @@ struct Q6_K : IntegerFormat {
   static constexpr int kGroupScaleBits = 8;
   static constexpr int kGroupScaleBias = 128;
 
-  SplitNibbles<64> low[2];
-  uint8_t high[2][32];  // two bits for each run of 32
+  BitPlanes<4, 64> low[2];
+  BitPlanes<2, 32> high[2];
   int8_t scales[16];
   Half d;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return scales[group]; }
-  [[nodiscard]] QUERN_PORTABLE int code(int i) const {
-    return low[i / 128][i % 128] | (high[i / 128][i % 32] >> (i % 128 / 32 * 2) & 3) << 4;
-  }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return low[i / 128][i % 128] | high[i / 128][i % 128] << 4; }
 };
 static_assert(sizeof(Q6_K) == 210);
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "formats/fields.h"
+
+namespace quern {
+
+struct Q2_K : IntegerFormat {
+  static constexpr Format kFormat{10};
+  static constexpr const char* kName = "Q2_K";
+  static constexpr int kCodeBits = 2;
+  static constexpr int kBlockWeights = 256;
+  static constexpr int kGroupWeights = 16;
+  static constexpr bool kHasOffset = true;
+  static constexpr int kGroupScaleBits = 4;
+
+  uint8_t groups[16];  // the scale in the low nibble, the minimum in the high one
+  BitPlanes<2, 32> codes[2];
+  Half d, dmin;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE Half offset() const { return dmin.negated(); }
+  [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return groups[group] & 15; }
+  [[nodiscard]] QUERN_PORTABLE int group_offset(int group) const { return groups[group] >> 4; }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i / 128][i % 128]; }
+};
+static_assert(sizeof(Q2_K) == 84);
+
+}  // namespace quern
