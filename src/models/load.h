@@ -1,18 +1,13 @@
 // From what the user names to a plan.
 #pragma once
 
-#include <cstdint>
-#include <functional>
 #include <string>
-#include <string_view>
 
 #include "backends/plan.h"
 #include "gguf/model_file.h"
+#include "quern/progress.h"
 
 namespace quern {
-
-// Called as a file downloads. `total` is 0 while unknown, and a file's last call has done == total.
-using DownloadProgress = std::function<void(std::string_view file, uint64_t done, uint64_t total)>;
 
 // `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
 // Safetensors matrices are quantized to Q8_0.

@@ -5,6 +5,7 @@
 #include "models/load.h"
 #include "quern/error.h"
 #include "text/literal_tokens.h"
+#include "text/normalize.h"
 #include "text/subword_model.h"
 
 namespace quern {
@@ -26,6 +27,7 @@ struct Tokenizer::Tables {
   LiteralTokens with_control;
   std::optional<Token> added_bos;
   std::vector<Token> end_tokens;
+  bool wants_nfc;
 };
 
 Tokenizer::Tokenizer(const std::string& source, const DownloadProgress& progress)
@@ -40,7 +42,8 @@ Tokenizer::Tokenizer(const Metadata& metadata) {
                                             .user_defined = LiteralTokens(vocabulary, false),
                                             .with_control = LiteralTokens(vocabulary, true),
                                             .added_bos = adds_bos ? vocabulary.bos : std::nullopt,
-                                            .end_tokens = vocabulary.end_tokens});
+                                            .end_tokens = vocabulary.end_tokens,
+                                            .wants_nfc = metadata.get_or("tokenizer.ggml.normalizer.nfc", false)});
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
@@ -51,7 +54,8 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   std::vector<Token> tokens;
   while (!text.empty()) {
     const LiteralTokens::Match match = literals.find(text);
-    if (match.start > 0) tables_->subwords->encode(text.substr(0, match.start), tokens);
+    const std::string_view plain = text.substr(0, match.start);
+    if (!plain.empty()) tables_->subwords->encode(tables_->wants_nfc ? to_nfc(plain) : plain, tokens);
     if (match.length > 0) tokens.push_back(match.token);
     text.remove_prefix(match.start + match.length);
   }

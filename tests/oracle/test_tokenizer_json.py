@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import GPT2Tokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-TEXT = "THEY'RE grinding 1234567 grains,\n\n  (they're ground)...\r\n\tby 12 querns; café 石臼  "
+TEXT = "THEY'RE grinding 1234567 grains,\n\n  (they're ground)...\r\n\tby 12 querns; café cafe\u0301 石臼  "
 
 
 def llama3(ignore_merges):

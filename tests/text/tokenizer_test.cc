@@ -11,6 +11,7 @@
 
 #include "gguf/metadata.h"
 #include "quern/error.h"
+#include "text/normalize.h"
 #include "text/pre_tokenizer.h"
 #include "text/utf8.h"
 #include "text/vocabulary.h"
@@ -242,6 +243,10 @@ TEST_P(PublishedVocabulary, GivesThePublishedIds) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Tokenizer, PublishedVocabulary, testing::Values("gpt-2", "llama-spm", "mpt"));
+
+TEST(Nfc, ComposesAroundBytesThatAreNotUtf8) {
+  EXPECT_EQ(to_nfc("e\u0301\xff\u1100\u1161\xe2\x82"), "\u00e9\xff\uac00\xe2\x82");
+}
 
 }  // namespace
 }  // namespace quern
