@@ -91,6 +91,31 @@ void expect_same_alone_and_together(Trial trial, int count) {
 
 TEST_P(Batches, Of8GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 8); }
 TEST_P(Batches, Of9GiveTheSameBitsAsAlone) { expect_same_alone_and_together({float_plan(), device_}, 9); }
+// The number of sequences decides how much of a long row a kernel holds at once.
+TEST_P(Batches, OfLongRowsGiveTheSameBitsAsAlone) {
+  const std::vector<Format> formats = {Q4_K::kFormat, Q6_K::kFormat};
+  for (const PlanShape& shape : {PlanShape{.formats = formats, .width = 5376, .vocabulary = 101, .hidden = 256},
+                                 PlanShape{.formats = formats, .vocabulary = 101, .hidden = 10496}}) {
+    Trial trial(plan_of(shape), device_);
+    std::vector<Sequence> sequences(8);
+    std::vector<Trial::Logits> alone;
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      sequences[i] = trial.sequence({static_cast<Token>(i)});
+      alone.push_back(trial.step({{&sequences[i], 1}})[0]);
+    }
+    for (const int count : {2, 3, 5, 8}) {
+      std::vector<Feed> feeds;
+      for (Sequence& sequence : std::span(sequences).first(count)) {
+        sequence.position = 0;
+        feeds.push_back({&sequence, 1});
+      }
+      const auto together = trial.step(feeds);
+      for (int i = 0; i < count; ++i)
+        EXPECT_TRUE(same_bits(together[i], alone[i])) << "sequence " << i << " of " << count;
+    }
+  }
+}
+
 TEST_P(Batches, Of20GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 20); }
 
 TEST_P(Batches, LongAndShortContextsGiveTheSameBitsAsAlone) {
