@@ -43,7 +43,6 @@ __device__ void work(const DecodeArguments& arguments, Shared& shared, int warp)
       DecodeProduct(worker, shared.weights, chunk).run();
     }
     worker.note(Moment::kFinished);
-    __syncwarp();
     shared.stage_ring.release(index);
   }
 }

@@ -110,7 +110,6 @@ __device__ __forceinline__ void sum_row(const Arguments& arguments, Shared& shar
       });
       shared.input_ring.release(piece);
     });
-    __syncwarp();
     shared.weight_ring.release(tile_index);
   }
 }

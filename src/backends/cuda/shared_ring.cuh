@@ -10,7 +10,7 @@ struct SharedRing {
   Barrier filled[kSlots], drained[kSlots];
 
   __device__ void initialize(int warps, int copiers = 1) const {
-    for (int i = 0; i < kSlots; ++i) filled[i].init(copiers), drained[i].init(warps);
+    for (int i = 0; i < kSlots; ++i) filled[i].init(copiers), drained[i].init(warps * kWarpSize);
   }
 
   // Waits until the piece's slot is free, and gives the barrier for the copies that fill it.
@@ -26,9 +26,8 @@ struct SharedRing {
     return piece % kSlots;
   }
 
-  __device__ void release(uint32_t piece) const {
-    if (lane_index() == 0) drained[piece % kSlots].arrive();
-  }
+  // Every lane arrives for itself, since racecheck doesn't see one lane vouch for its warp.
+  __device__ void release(uint32_t piece) const { drained[piece % kSlots].arrive(); }
 };
 
 }  // namespace quern::cuda

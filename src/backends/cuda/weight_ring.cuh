@@ -20,7 +20,7 @@ struct WeightRing {
   __device__ std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
 
   __device__ void initialize() const {
-    for (int i = 0; i < kSlots; ++i) filled[i].init(1), drained[i].init(kTeamWarps);
+    for (int i = 0; i < kSlots; ++i) filled[i].init(1), drained[i].init(kTeamWarps * kWarpSize);
   }
 
   __device__ static void wait(const Barrier (&barriers)[kSlots], uint32_t chunk) {
@@ -32,10 +32,7 @@ struct WeightRing {
     return bytes() + offsets[chunk % kSlots];
   }
 
-  __device__ void release(uint32_t chunk) const {
-    __syncwarp();
-    if (lane_index() == 0) drained[chunk % kSlots].arrive();
-  }
+  __device__ void release(uint32_t chunk) const { drained[chunk % kSlots].arrive(); }
 
   // Carries out a block's schedule. Each lane holds one of the next 32 copies.
   __device__ void stream(const ChunkCopy* copies) {
