@@ -43,7 +43,7 @@ class CudaExecutor final : public Executor {
         max_tokens_(static_cast<int>(std::clamp<int64_t>(int64_t{options.kv_pages} * kPageTokens, 1, kMaxStepTokens))),
         model_(upload_model(plan, options.kv_pages, queue_, arena_)),
         batch_(allocate_batch()),
-        sampler_(allocate_sampler(arena_, model_.vocabulary, kLogitRows, model_.output().matrix.row_tiles * kTileRows)),
+        sampler_(allocate_logits()),
         decode_(queue_, arena_, model_.stages, batch_, sampler_.logits, sampler_.stride),
         prefill_(queue_, arena_, model_, max_tokens_),
         answers_(allocate_pinned(max_tokens_ * sizeof(Token))) {
@@ -78,6 +78,12 @@ class CudaExecutor final : public Executor {
             .residual_stride = model_.residual_stride(),
             .rotations = arena_.zeros<float2>(tokens * model_.rotations),
             .rotation_stride = model_.rotations};
+  }
+
+  DrawArguments allocate_logits() {
+    const int stride = model_.output().matrix.row_tiles * kTileRows;
+    return {
+        .logits = arena_.zeros<float>(size_t{kLogitRows} * stride), .stride = stride, .vocabulary = model_.vocabulary};
   }
 
   [[nodiscard]] Token* answer(size_t index) const { return reinterpret_cast<Token*>(answers_.get()) + index; }

@@ -8,6 +8,7 @@
 
 #include "backends/cuda/decode.h"
 #include "backends/cuda/pack.h"
+#include "backends/cuda/sampler.h"
 
 namespace quern::cuda {
 namespace {
@@ -129,6 +130,8 @@ class ModelBuilder {
 std::optional<std::string> plan_obstacle(const Plan& plan) {
   if (plan.width() % 4 != 0)
     return fmt::format("its kernels need a width that is a multiple of 4, not {}", plan.width());
+  if (plan.vocabulary() > kMaxVocabulary)
+    return fmt::format("its sampler takes at most {} tokens, not {}", kMaxVocabulary, plan.vocabulary());
   int stages = 1;
   for (const Step& step : plan.steps) {
     const auto* attention = std::get_if<AttentionStep>(&step);

@@ -1,8 +1,9 @@
-// Carries out draws (draw.h) on the device. Many blocks find the highest logit of each segment of a row. The last one
-// to finish uses those to gather the few candidates that can survive, and finds the exact cut-offs by bisection.
+// Carries out draws (draw.h) on the device. A cluster of blocks shares a row of logits, and finds the exact cut-offs
+// of top-k and top-p by narrowing a histogram. All sums are of integers, so their order doesn't matter.
 #include "backends/cuda/sampler.h"
 
-#include <algorithm>
+#include <cooperative_groups.h>
+
 #include <cfloat>
 #include <climits>
 
@@ -11,15 +12,14 @@
 namespace quern::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kSegmentTokens = 4 * kWarpSize;
-constexpr int kBlockTokens = kWarps * kSegmentTokens;
-constexpr int kMaxDraws = 16;  // in one launch
+namespace groups = cooperative_groups;
 
-__host__ __device__ int segments_of(int vocabulary) { return divide_up(vocabulary, kSegmentTokens); }
-// A draw's scratch space: every segment, the chosen ones, and the tokens chosen from those.
-__host__ __device__ size_t candidates_for(int vocabulary) { return 2 * segments_of(vocabulary) + vocabulary; }
+constexpr int kBlocks = 8;
+constexpr int kThreads = 1024;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kClusterWarps = kBlocks * kWarps;
+constexpr int kBinBits = 10;
+static_assert(1 << kBinBits == kThreads);
 
 // An integer that orders as the float does.
 __device__ uint32_t rank_of(float value) {
@@ -28,227 +28,222 @@ __device__ uint32_t rank_of(float value) {
 }
 __device__ float logit_of(uint32_t rank) { return __uint_as_float(rank >> 31 != 0 ? rank & 0x7fffffff : ~rank); }
 
-// Combines a value from each thread, for all threads.
-class BlockReducer {
+// The total is under 2^58. The hardware adds only 32 bits at a time.
+__device__ uint64_t warp_total(uint64_t value) {
+  return (uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> 26))} << 26) +
+         __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value) & 0x3ffffff);
+}
+
+// The bin in which a running total reaches its target.
+struct Crossing {
+  uint32_t bin;
+  uint64_t before, within;
+};
+
+// Arrays come in two sets, used in turn, so that one barrier is enough for each use.
+struct Shared {
+  uint64_t warp_values[2][kClusterWarps];
+  // Weights are added in two parts, since only 32-bit additions are atomic in hardware.
+  uint2 bins[2][kThreads];
+  uint64_t warp_totals[kWarps];
+  Crossing crossing;
+};
+
+class Cluster {
  public:
-  using Slots = uint64_t[2][kWarps];  // two sets in turn make one barrier enough
+  __device__ explicit Cluster(Shared& shared) : shared_(shared) {}
 
-  __device__ explicit BlockReducer(Slots& slots) : slots_(slots) {}
-
-  __device__ uint32_t max(uint32_t value) {
-    return reduce(value, [](uint64_t v) { return __reduce_max_sync(kAllLanes, static_cast<uint32_t>(v)); });
+  // Lane i gets the values of warps i, i + 32 and so on, folded together.
+  template <class Fold>
+  __device__ uint64_t gather(uint64_t warp_value, Fold fold) {
+    uint64_t* values = shared_.warp_values[value_turn_ ^= 1];
+    if (lane_index() < kBlocks) {
+      *groups::this_cluster().map_shared_rank(values + blockIdx.x * kWarps + threadIdx.x / kWarpSize, lane_index()) =
+          warp_value;
+    }
+    groups::this_cluster().sync();
+    uint64_t folded = values[lane_index()];
+#pragma unroll
+    for (int block = 1; block < kBlocks; ++block) folded = fold(folded, values[block * kWarps + lane_index()]);
+    return folded;
   }
-  __device__ uint32_t min(uint32_t value) { return ~max(~value); }
-  // The total is under 2^58. The hardware adds only 32 bits at a time.
+
   __device__ uint64_t sum(uint64_t value) {
-    return reduce(value, [](uint64_t v) {
-      return (uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(v >> 26))} << 26) +
-             __reduce_add_sync(kAllLanes, static_cast<uint32_t>(v) & 0x3ffffff);
+    return warp_total(gather(warp_total(value), [](uint64_t a, uint64_t b) { return a + b; }));
+  }
+
+  // The highest of each warp's `first`, and of their `second`.
+  __device__ uint2 both_highest(uint32_t first, uint32_t second) {
+    const uint64_t folded = gather(uint64_t{first} << 32 | second, [](uint64_t a, uint64_t b) {
+      return max(a >> 32, b >> 32) << 32 | max(static_cast<uint32_t>(a), static_cast<uint32_t>(b));
+    });
+    return {__reduce_max_sync(kAllLanes, static_cast<uint32_t>(folded >> 32)),
+            __reduce_max_sync(kAllLanes, static_cast<uint32_t>(folded))};
+  }
+
+  // The lowest token of those with the highest score.
+  __device__ Token best(uint32_t score, Token token) {
+    const auto over_warp = [](uint64_t key) {
+      const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(key >> 32));
+      return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, key >> 32 == high ? static_cast<uint32_t>(key) : 0);
+    };
+    const uint64_t key = uint64_t{score} << 32 | ~static_cast<uint32_t>(token);
+    return ~static_cast<uint32_t>(over_warp(gather(over_warp(key), [](uint64_t a, uint64_t b) { return max(a, b); })));
+  }
+
+  // fill(add) calls add(bin, weight). The bin is kThreads if the weights fall short of `target`.
+  template <class Fill>
+  __device__ Crossing find_crossing(uint64_t target, Fill fill) {
+    uint2* bins = shared_.bins[bin_turn_ ^= 1];
+    bins[threadIdx.x] = {0, 0};
+    __syncthreads();
+    if (threadIdx.x == 0) shared_.crossing = {kThreads, 0, 0};
+    fill([&](uint32_t bin, uint64_t weight) {
+      atomicAdd(&bins[bin].x, static_cast<uint32_t>(weight) & 0xffff);
+      if (weight > 0xffff) atomicAdd(&bins[bin].y, static_cast<uint32_t>(weight >> 16));
+    });
+    groups::this_cluster().sync();
+
+    uint64_t within = 0;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const uint2 parts = *groups::this_cluster().map_shared_rank(bins + threadIdx.x, block);
+      within += parts.x + (uint64_t{parts.y} << 16);
+    }
+    uint64_t through = within;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane_index() >= distance) through += earlier;
+    }
+    if (lane_index() == kWarpSize - 1) shared_.warp_totals[threadIdx.x / kWarpSize] = through;
+    __syncthreads();
+    through += warp_total(lane_index() < threadIdx.x / kWarpSize ? shared_.warp_totals[lane_index()] : 0);
+    if (through >= target && through - within < target) shared_.crossing = {threadIdx.x, through - within, within};
+    __syncthreads();
+    return shared_.crossing;
+  }
+
+ private:
+  Shared& shared_;
+  int value_turn_ = 0, bin_turn_ = 0;
+};
+
+// A thread's share of a row. After the first pass it comes from L1.
+class Logits {
+ public:
+  // Tokens go to blocks in runs of this many.
+  static constexpr int kBlockRun = 4 * kThreads;
+
+  __device__ Logits(const float* row, int vocabulary) : row_(row), vocabulary_(vocabulary) {
+    for_each([&](float logit, Token) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(highest_) : "f"(logit)); });
+  }
+
+  [[nodiscard]] __device__ float highest() const { return highest_; }
+
+  // Calls visit(logit, token) for those of this rank or more.
+  template <class Visit>
+  __device__ void for_each_from(uint32_t rank, Visit visit) const {
+    const float lowest = logit_of(rank);
+    if (highest_ < lowest) return;
+    for_each([&](float logit, Token token) {
+      if (logit >= lowest) visit(logit, token);
     });
   }
 
  private:
-  template <class OverWarp>
-  __device__ uint64_t reduce(uint64_t value, OverWarp over_warp) {
-    uint64_t* slots = slots_[turn_ ^= 1];
-    value = over_warp(value);
-    if (lane_index() == 0) slots[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    return over_warp(lane_index() < kWarps ? slots[lane_index()] : 0);
-  }
-
-  Slots& slots_;
-  int turn_ = 0;
-};
-
-struct Row {
-  float* logits;
-  int vocabulary;
-
-  // The lane's four logits of the segment that starts at `first`. Other blocks have penalized them, so L1 is no use.
-  __device__ float4 load(Token first) const {
-    const Token token = first + 4 * lane_index();
-    const float4 v = __ldcg(reinterpret_cast<const float4*>(logits + (token < vocabulary ? token : 0)));
-    const auto within = [&](int i, float logit) { return token + i < vocabulary ? logit : -INFINITY; };
-    return {within(0, v.x), within(1, v.y), within(2, v.z), within(3, v.w)};
-  }
-
-  // Calls visit(candidate) on this thread's share of the listed segments.
   template <class Visit>
-  __device__ void for_each_in(const Candidate* segments, int count, Visit visit) const {
-    constexpr int kInFlight = 8;
-    for (int index = threadIdx.x / kWarpSize; index < count; index += kInFlight * kWarps) {
-      Token firsts[kInFlight];
-      float4 values[kInFlight];
+  __device__ void for_each(Visit visit) const {
+#pragma unroll 2
+    for (Token first = blockIdx.x * kBlockRun + 4 * threadIdx.x; first < vocabulary_; first += kBlocks * kBlockRun) {
+      const float4 values = *reinterpret_cast<const float4*>(row_ + first);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        firsts[i] = index + i * kWarps < count ? segments[index + i * kWarps].token : vocabulary;
-        values[i] = load(firsts[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kInFlight; ++i)
-        visit(Candidate{(&values[i / 4].x)[i % 4], firsts[i / 4] + 4 * lane_index() + i % 4});
+      for (int i = 0; i < 4; ++i) visit(first + i < vocabulary_ ? (&values.x)[i] : -INFINITY, first + i);
     }
   }
+
+  const float* row_;
+  int vocabulary_;
+  float highest_ = -INFINITY;
 };
 
-class Candidates {
- public:
-  __device__ Candidates(const Candidate* list, int count, BlockReducer& block)
-      : list_(list), count_(count), block_(block) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int index = i * kThreads + threadIdx.x;
-      held_[i] = index < count ? list[index] : Candidate{-INFINITY, 0};
-    }
-  }
+static_assert(divide_up(kMaxVocabulary, kBlocks* Logits::kBlockRun) * Logits::kBlockRun <= 0xffff);
 
-  template <class Visit>
-  __device__ void for_each_from(uint32_t rank, Visit visit) const {
-    const float lowest = logit_of(rank);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (held_[i].logit >= lowest) visit(held_[i]);
-    }
-#pragma unroll 4
-    for (int i = kHeld * kThreads + threadIdx.x; i < count_; i += kThreads) {
-      if (const Candidate candidate = list_[i]; candidate.logit >= lowest) visit(candidate);
-    }
+// The rank, from `low` to `high`, that keeps the fewest logits whose weights reach `target`.
+template <class Weight>
+__device__ uint32_t cut_off(Cluster& cluster, const Logits& logits, uint32_t low, uint32_t high, uint64_t target,
+                            Weight weight) {
+  while (low < high) {
+    const int shift = max(0, 32 - __clz(high - low) - kBinBits);
+    const Crossing crossing = cluster.find_crossing(target, [&](auto add) {
+      logits.for_each_from(low, [&](float logit, Token) {
+        if (rank_of(logit) <= high) add((high - rank_of(logit)) >> shift, weight(logit));
+      });
+    });
+    if (crossing.bin == kThreads) break;
+    high -= crossing.bin << shift;
+    low = high - min(high - low, (1U << shift) - 1);
+    target -= crossing.before;
+    // All of the bin is needed if even its lightest logit can't be spared.
+    if (crossing.within - target < weight(logit_of(low))) break;
   }
-
-  template <class Weight>
-  __device__ uint64_t total_from(uint32_t rank, Weight weight) const {
-    uint64_t total = 0;
-    for_each_from(rank, [&](Candidate candidate) { total += weight(candidate.logit); });
-    return block_.sum(total);
-  }
-
-  // The rank, from `low` to `high`, that keeps the fewest candidates whose weights reach `target`.
-  template <class Weight>
-  __device__ uint32_t cut_off(uint32_t low, uint32_t high, uint64_t target, Weight weight) const {
-    uint64_t total_from_low = UINT64_MAX, total_above_high = 0;
-    // Once the two differ by less than any two candidates would weigh, only the last one to keep lies between.
-    while (low < high && total_from_low - total_above_high >= 2 * weight(logit_of(low))) {
-      const uint32_t middle = high - (high - low) / 2;
-      const uint64_t total = total_from(middle, weight);
-      if (total == target) return middle;
-      if (total > target) {
-        low = middle, total_from_low = total;
-      } else {
-        high = middle - 1, total_above_high = total;
-      }
-    }
-    return low;
-  }
-
- private:
-  static constexpr int kHeld = 5;
-
-  const Candidate* list_;
-  int count_;
-  BlockReducer& block_;
-  Candidate held_[kHeld];  // most often, all of a thread's
-};
-
-// Penalizes the block's part of the row and notes its segments. True in the block that finishes last.
-__device__ bool survey(const DrawArguments& arguments, const DrawTask& task, Row row, Candidate* segments) {
-  for (int i = threadIdx.x; i < task.seen_count; i += kThreads) {
-    const auto [token, count] = arguments.seen[task.first_seen + i];
-    if (token / kBlockTokens == blockIdx.x) row.logits[token] = penalized(row.logits[token], count, task.sampling);
-  }
-  __syncthreads();
-  const int segment = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  const float4 v = row.load(segment * kSegmentTokens);
-  const auto rank = [](float logit) { return rank_of(isnan(logit) ? INFINITY : logit); };
-  const uint32_t best = __reduce_max_sync(kAllLanes, max(max(rank(v.x), rank(v.y)), max(rank(v.z), rank(v.w))));
-  if (lane_index() == 0 && segment < segments_of(row.vocabulary))
-    segments[segment] = {logit_of(best), segment * kSegmentTokens};
-  __syncthreads();
-  bool is_last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    is_last = atomicInc(&arguments.arrivals[blockIdx.y], gridDim.x - 1) == gridDim.x - 1;  // and back at 0
-    __threadfence();
-  }
-  return __syncthreads_or(is_last);
+  return low;
 }
 
-__global__ void __launch_bounds__(kThreads) draw_token(const DrawArguments arguments) {
-  __shared__ BlockReducer::Slots slots;
-  __shared__ int chosen_count, token_count;
+__global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads) draw_token(const DrawArguments arguments) {
+  __shared__ Shared shared;
   const DrawTask task = arguments.tasks[blockIdx.y];
   const Sampling& sampling = task.sampling;
-  const int vocabulary = arguments.vocabulary, segment_count = segments_of(vocabulary);
-  const Row row{arguments.logits + static_cast<size_t>(task.row) * arguments.stride, vocabulary};
-  Candidate* const segment_list = arguments.candidates + blockIdx.y * candidates_for(vocabulary);
-  Candidate *const chosen_list = segment_list + segment_count, *const token_list = chosen_list + segment_count;
-  if (threadIdx.x == 0) chosen_count = token_count = 0;
-  if (!survey(arguments, task, row, segment_list)) return;
+  float* const row = arguments.logits + static_cast<size_t>(task.row) * arguments.stride;
+  for (int i = threadIdx.x; i < task.seen_count; i += kThreads) {
+    const auto [token, count] = arguments.seen[task.first_seen + i];
+    if (token / Logits::kBlockRun % kBlocks == blockIdx.x) row[token] = penalized(row[token], count, sampling);
+  }
+  groups::this_cluster().sync();  // which also makes sure that every block's shared memory exists
 
-  BlockReducer block(slots);
-  const Candidates segments(segment_list, segment_count, block);
-  uint32_t kept = rank_of(-FLT_MAX), top = rank_of(-INFINITY);
-  segments.for_each_from(kept, [&](Candidate segment) { top = max(top, rank_of(segment.logit)); });
-  top = block.max(top);
+  Cluster cluster(shared);
+  const Logits logits(row, arguments.vocabulary);
+  const uint32_t warp_top = __reduce_max_sync(kAllLanes, rank_of(logits.highest()));
+  const auto [top, not_lowest_warp_top] = cluster.both_highest(warp_top, ~warp_top);
   const float highest = logit_of(top);
+  const bool is_first = blockIdx.x == 0 && threadIdx.x == 0;
   if (!isfinite(highest)) {
-    if (threadIdx.x == 0) *task.answer = kNoToken;
+    if (is_first) *task.answer = kNoToken;
     return;
   }
 
   const bool is_greedy = sampling.temperature == 0;
-  const bool has_top_k = !is_greedy && sampling.top_k > 0 && sampling.top_k < vocabulary;
-  const bool has_top_p = !is_greedy && sampling.top_p < 1;
-  const auto mass = [&](float logit) { return relative_mass(logit, highest); };
-  const uint32_t floor = is_greedy ? top : rank_of(min_p_floor(highest, sampling));
-  const auto one = [](float) { return 1; };
-  // k segments reach their k-th highest, so k tokens do. What min-p drops still counts for top-p, so it can't go yet.
-  kept = has_top_k ? segments.cut_off(kept, top, sampling.top_k, one) : max(kept, floor);
-  segments.for_each_from(kept, [&](Candidate segment) { chosen_list[atomicAdd(&chosen_count, 1)] = segment; });
-  __syncthreads();
-  row.for_each_in(chosen_list, chosen_count, [&, lowest = logit_of(kept)](Candidate candidate) {
-    if (candidate.logit >= lowest) token_list[atomicAdd(&token_count, 1)] = candidate;
-  });
-  __syncthreads();
-  const Candidates candidates(token_list, token_count, block);
-
-  if (has_top_k) kept = candidates.cut_off(kept, top, sampling.top_k, one);
-  if (has_top_p) {
+  uint32_t kept = is_greedy ? top : rank_of(-FLT_MAX);
+  if (sampling.top_k > 0 && sampling.top_k < arguments.vocabulary) {
+    // Every warp has a logit as high as the lowest warp's top.
+    if (sampling.top_k <= kClusterWarps) kept = max(kept, ~not_lowest_warp_top);
+    kept = cut_off(cluster, logits, kept, top, sampling.top_k, [](float) { return uint64_t{1}; });
+  }
+  const uint32_t floor = max(kept, rank_of(min_p_floor(highest, sampling)));
+  if (sampling.top_p < 1 && floor < top) {
+    // What min-p drops still counts toward the mass that top-p takes its share of.
+    const auto mass = [&](float logit) { return relative_mass(logit, highest); };
     uint64_t total = 0;
-    if (!has_top_k)
-      row.for_each_in(segment_list, segment_count, [&](Candidate candidate) { total += mass(candidate.logit); });
-    total = has_top_k ? candidates.total_from(kept, mass) : block.sum(total);
-    kept = candidates.cut_off(max(kept, floor), top, top_p_mass(total, sampling), mass);
+    logits.for_each_from(kept, [&](float logit, Token) { total += mass(logit); });
+    kept = cut_off(cluster, logits, floor, top, top_p_mass(cluster.sum(total), sampling), mass);
   }
 
   uint32_t best_score = 0;
   Token best = INT_MAX;
-  candidates.for_each_from(max(kept, floor), [&](Candidate candidate) {
-    const uint32_t score =
-        rank_of(is_greedy ? 0 : draw_score(candidate.logit, highest, candidate.token, task.position, sampling));
-    if (score > best_score || (score == best_score && candidate.token < best))
-      best_score = score, best = candidate.token;
+  logits.for_each_from(max(kept, floor), [&](float logit, Token token) {
+    const uint32_t score = rank_of(is_greedy ? 0 : draw_score(logit, highest, token, task.position, sampling));
+    if (score > best_score) best_score = score, best = token;
   });
-  const Token drawn = block.min(block.max(best_score) == best_score ? best : INT_MAX);
-  if (threadIdx.x == 0) *task.answer = drawn;
+  best = cluster.best(best_score, best);
+  if (is_first) *task.answer = best;
 }
 
 }  // namespace
 
-DrawArguments allocate_sampler(Arena& arena, int vocabulary, int rows, int stride) {
-  return {.logits = arena.zeros<float>(static_cast<size_t>(rows) * stride),
-          .stride = stride,
-          .vocabulary = vocabulary,
-          .candidates = arena.zeros<Candidate>(kMaxDraws * candidates_for(vocabulary)),
-          .arrivals = arena.zeros<unsigned>(kMaxDraws)};
-}
-
-void draw_tokens(const Queue& queue, DrawArguments arguments, int tasks) {
-  for (; tasks > 0; tasks -= kMaxDraws, arguments.tasks += kMaxDraws) {
-    const dim3 blocks(divide_up(arguments.vocabulary, kBlockTokens), std::min(tasks, kMaxDraws));
-    draw_token<<<blocks, kThreads, 0, queue.stream()>>>(arguments);
-    check(cudaGetLastError(), "launching the sampler");
-  }
+void draw_tokens(const Queue& queue, const DrawArguments& arguments, int tasks) {
+  if (tasks == 0) return;
+  draw_token<<<dim3(kBlocks, tasks), kThreads, 0, queue.stream()>>>(arguments);
+  check(cudaGetLastError(), "launching the sampler");
 }
 
 }  // namespace quern::cuda

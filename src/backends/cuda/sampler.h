@@ -14,23 +14,16 @@ struct DrawTask {
   Token* answer;
 };
 
-struct Candidate {
-  float logit;
-  Token token;
-};
+// A block's 32-bit bins can add up the weights of 2^16 - 1 tokens.
+constexpr int kMaxVocabulary = 491520;
 
 struct DrawArguments {
   const DrawTask* tasks;
   const TokenCount* seen;
-  float* logits;  // overwritten
-  int stride, vocabulary;
-  Candidate* candidates;  // scratch space
-  unsigned* arrivals;
+  float* logits;           // overwritten
+  int stride, vocabulary;  // the stride is a multiple of 4
 };
 
-// All but the tasks. `stride` is a multiple of 4.
-DrawArguments allocate_sampler(Arena& arena, int vocabulary, int rows, int stride);
-
-void draw_tokens(const Queue& queue, DrawArguments arguments, int tasks);
+void draw_tokens(const Queue& queue, const DrawArguments& arguments, int tasks);
 
 }  // namespace quern::cuda
