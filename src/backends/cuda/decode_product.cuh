@@ -13,9 +13,10 @@ constexpr int kWarpFetches = 4;
 
 // One token's column tile as f16, times the power of two that fits it there.
 struct StagedInput {
-  uint4 runs[8][4];  // for each place in a quad
+  uint4 runs[8][4];                         // for each place in a quad
+  alignas(8) half means[4][kTileQuarters];  // the same
   float unscale;
-  uint4 padding[3];  // against bank conflicts
+  uint4 padding;  // against bank conflicts
 };
 
 // Of one row tile and token, padded against bank conflicts.
@@ -86,6 +87,8 @@ class DecodeProduct {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
       const float4 v = values[slab];
+      const float sum = lanes_sum<4>((v.x + v.y) + (v.z + v.w));
+      if (place_in_quad() == 0) staged.means[lane_index() / 8][2 * slab + quad_index() % 2] = sum * (scale / 16);
       uint4& run = staged.runs[slab * 4 + lane_index() % 8 / 2][lane_index() / 8];
       reinterpret_cast<uint2*>(&run)[lane_index() % 2] = {round_pair(v.x * scale, v.y * scale),
                                                           round_pair(v.z * scale, v.w * scale)};
@@ -178,6 +181,7 @@ class DecodeProduct {
   // A staged column tile as the second operand of mma.
   struct Operand {
     uint4 runs[8];
+    uint2 means;
     float unscale[2];  // for the two tokens whose sums this lane gets
   };
 
@@ -187,6 +191,8 @@ class DecodeProduct {
     for (int i = 0; i < 8; ++i) operand.runs[i] = staged(tile, min(quad_index(), tokens_ - 1)).runs[i][place_in_quad()];
 #pragma unroll
     for (int i = 0; i < 2; ++i) operand.unscale[i] = staged(tile, min(2 * place_in_quad() + i, tokens_ - 1)).unscale;
+    operand.means =
+        *reinterpret_cast<const uint2*>(staged(tile, min(quad_index(), tokens_ - 1)).means[place_in_quad()]);
     return operand;
   }
 
@@ -196,13 +202,18 @@ class DecodeProduct {
     float sums[4] = {};
     unrolled<kTileQuarters>([&](auto quarter) {
       QuarterFragments weights;
-      read_quarter<Block, quarter>(tile, weights);
+      read_quarter<Block, quarter, CentredOffsets::kLeftOut>(tile, weights);
 #pragma unroll
       for (int step = 0; step < kQuarterSteps; ++step) {
         const uint4& run = operand.runs[quarter * 2 + step / 2];
         mma(sums, weights[step], word_of(run, step % 2 * 2), word_of(run, step % 2 * 2 + 1));
       }
     });
+    if constexpr (TileLayout<Block>::kIsCentred) {
+      uint32_t offsets[4];
+      read_centred_offsets<Block>(tile, offsets);
+      mma(sums, offsets, operand.means.x, operand.means.y);
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       totals[i] = {fmaf(sums[i], operand.unscale[i], totals[i].x), fmaf(sums[2 + i], operand.unscale[i], totals[i].y)};

@@ -31,6 +31,7 @@ struct TileLayout {
   // Where scale and offset are rounded products, the errors of both would be as large as the offset. Counting codes
   // from their middle keeps them as small as the weights.
   static constexpr bool kIsCentred = kTwoLevels && Block::kHasOffset;
+  static constexpr int kMiddleCode = 1 << (kCodeBits - 1);
   static constexpr int kFactorKinds = Block::kHasOffset ? 2 : 1;
   static constexpr int kLaneGroups = 64 / Block::kGroupWeights;
   static constexpr int kFactorBits = kTwoLevels ? Block::kGroupScaleBits : 16;
@@ -48,6 +49,7 @@ struct TileLayout {
 template <>
 struct TileLayout<F16> {
   static constexpr int kCodeBits = 16;
+  static constexpr bool kIsCentred = false;
   static constexpr int kBytes = kTileRows * kTileColumns * 2;
 };
 
@@ -123,7 +125,7 @@ __device__ __forceinline__ GroupFactors read_group_factors(const std::byte* tile
     // The two products nearly cancel, so what rounding takes from the first is added back.
     const half2 rounded = __hmul2_rn(as_half2(field(1)), pairs[kTilePairs]);
     const half2 lost = __hfma2(as_half2(field(1)), pairs[kTilePairs], __hneg2(rounded));
-    const half2 middle = __hmul2(group_scale(), code_in_both_rows<Block>(1 << (Layout::kCodeBits - 1)));
+    const half2 middle = __hmul2(group_scale(), code_in_both_rows<Block>(Layout::kMiddleCode));
     return {scale, __hadd2(__hfma2(middle, pairs[0], rounded), lost)};
   } else if constexpr (Block::kHasOffset) {
     return {scale, as_half2(field(1))};
@@ -132,8 +134,11 @@ __device__ __forceinline__ GroupFactors read_group_factors(const std::byte* tile
   }
 }
 
+// A centred format's offsets cost an addition for each weight, unless the reader applies them to sums of its inputs.
+enum class CentredOffsets { kIncluded, kLeftOut };
+
 // Register r of a step holds row r % 2 of the lane's pair, and the lane's weights 4 * step + 2 * (r / 2) and the next.
-template <class Block, int kQuarter>
+template <class Block, int kQuarter, CentredOffsets kOffsets = CentredOffsets::kIncluded>
 __device__ __forceinline__ void read_quarter(const std::byte* tile, QuarterFragments& fragments) {
   using Layout = TileLayout<Block>;
   constexpr int kFirstVector = kQuarter * Layout::kCodeBits / 4;
@@ -149,17 +154,33 @@ __device__ __forceinline__ void read_quarter(const std::byte* tile, QuarterFragm
 #pragma unroll
     for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = word(kQuarter * 16 + i);
   } else {
-    const auto [scale, offset] = read_group_factors<Block>(tile, kQuarter * 16 / Block::kGroupWeights);
+    auto [scale, offset] = read_group_factors<Block>(tile, kQuarter * 16 / Block::kGroupWeights);
+    if constexpr (Layout::kIsCentred && kOffsets == CentredOffsets::kLeftOut) {
+      offset = __hmul2(scale, code_in_both_rows<Block>(-Layout::kMiddleCode));
+    }
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       half2 codes = as_half2(stream_field<Layout::kCodeBits>(word, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
-      if constexpr (Layout::kIsCentred) {
-        const half2 middle = code_in_both_rows<Block>(1 << (Layout::kCodeBits - 1));
+      if constexpr (Layout::kIsCentred && kOffsets == CentredOffsets::kIncluded) {
+        const half2 middle = code_in_both_rows<Block>(Layout::kMiddleCode);
         codes = __hsub2(codes, i % 2 == 0 ? __low2half2(middle) : __high2half2(middle));
       }
       fragments[i / 4][i % 4] = as_bits(i % 2 == 0 ? __hfma2(codes, __low2half2(scale), __low2half2(offset))
                                                    : __hfma2(codes, __high2half2(scale), __high2half2(offset)));
     }
+  }
+}
+
+// The offsets that were left out, as a fragment that multiplies the means of the lane's inputs in each quarter.
+template <class Block>
+__device__ __forceinline__ void read_centred_offsets(const std::byte* tile, uint32_t (&fragment)[4]) {
+  const auto total = [&](int quarter) {
+    return __hmul2(read_group_factors<Block>(tile, quarter * 16 / Block::kGroupWeights).offset, __float2half2_rn(16));
+  };
+#pragma unroll
+  for (int slab = 0; slab < 2; ++slab) {
+    fragment[2 * slab] = as_bits(__lows2half2(total(2 * slab), total(2 * slab + 1)));
+    fragment[2 * slab + 1] = as_bits(__highs2half2(total(2 * slab), total(2 * slab + 1)));
   }
 }
 
