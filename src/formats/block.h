@@ -3,7 +3,7 @@
 // A quantized format is a struct with the layout of one block in the file. Weight i of a block, in group
 // g = i / kGroupWeights, is
 //
-//   (scale() * group_scale(g)) * (code(i) - kCodeBias) + offset() * group_offset(g)
+//   (scale() * group_scale(g)) * (level(code(i)) - kCodeBias) + offset() * group_offset(g)
 //
 // Kernels see a format only through these members, and repack its bits as they like.
 #pragma once
@@ -24,7 +24,8 @@ enum class Format : uint32_t {};
 // How a kernel turns a stored code into a number. Kernels are written per class, not per format.
 enum class CodeClass {
   kFloat,    // one weight a block, read with value()
-  kInteger,  // an unsigned code of kCodeBits, less kCodeBias
+  kInteger,  // an unsigned code of kCodeBits, which is its own level
+  kTable,    // a code of 4 bits, whose level is an unsigned byte
 };
 
 QUERN_PORTABLE float float_from_bits(uint32_t bits) {
@@ -63,10 +64,22 @@ struct IntegerFormat {
   static constexpr int kGroupScaleBits = 0;
   static constexpr int kGroupScaleBias = 0;
 
+  QUERN_PORTABLE static constexpr int level(int code) { return code; }
   QUERN_PORTABLE static Half offset() { return {0}; }
   QUERN_PORTABLE static int group_scale(int /*group*/) { return 1; }
   QUERN_PORTABLE static int group_offset(int /*group*/) { return 1; }
 };
+
+template <class Block>
+constexpr int kLevelBits = Block::kClass == CodeClass::kTable ? 8 : Block::kCodeBits;
+
+// The levels of codes 4 * index to 4 * index + 3, as the bytes of a little-endian word.
+template <class Block>
+QUERN_PORTABLE constexpr uint32_t level_word(int index) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= static_cast<uint32_t>(Block::level(4 * index + i)) << 8 * i;
+  return word;
+}
 
 // Weight i of a block, rounded as the format's definition rounds it.
 template <class Block>
@@ -76,7 +89,7 @@ QUERN_PORTABLE float weight_of(const Block& block, int i) {
   } else {
     const int group = i / Block::kGroupWeights;
     const float scale = block.scale().value() * static_cast<float>(block.group_scale(group));
-    const float scaled = scale * static_cast<float>(block.code(i) - Block::kCodeBias);
+    const float scaled = scale * static_cast<float>(Block::level(block.code(i)) - Block::kCodeBias);
     if constexpr (!Block::kHasOffset) return scaled;
     return scaled + block.offset().value() * static_cast<float>(block.group_offset(group));
   }

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "formats/floats.h"
+#include "formats/iq4.h"
 #include "formats/q2_k.h"
 #include "formats/q3_k.h"
 #include "formats/q4_0.h"
@@ -24,7 +25,8 @@ namespace quern {
 template <class... Blocks>
 struct FormatList {};
 
-using AllFormats = FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K>;
+using AllFormats =
+    FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS>;
 
 struct FormatInfo {
   Format format;

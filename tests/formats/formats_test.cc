@@ -75,7 +75,7 @@ void expect_declared_widths(std::span<const Block> blocks) {
 TEST_P(EachFormat, HasTheWidthsThatItDeclares) {
   visit_format(matrix_.format, [&]<class Block>(std::type_identity<Block>) {
     EXPECT_EQ(matrix_.bytes(), kWeights / Block::kBlockWeights * sizeof(Block));
-    if constexpr (Block::kClass == CodeClass::kInteger) {
+    if constexpr (Block::kClass != CodeClass::kFloat) {
       expect_declared_widths<Block>({reinterpret_cast<const Block*>(matrix_.data), kWeights / Block::kBlockWeights});
     }
   });

@@ -6,6 +6,7 @@ import pytest
 
 WIDTH = 256
 FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+FORMATS += ["IQ4_NL", "IQ4_XS"]
 
 
 def random_matrix(kind):

@@ -50,7 +50,8 @@ void set_scale_and_offset(Block& block, float scale, float offset) {
 // Weight i at a scale of 1 and with no offset.
 template <class Block>
 float unscaled_weight(const Block& block, int i) {
-  return static_cast<float>(block.group_scale(i / Block::kGroupWeights) * (block.code(i) - Block::kCodeBias));
+  return static_cast<float>(block.group_scale(i / Block::kGroupWeights) *
+                            (Block::level(block.code(i)) - Block::kCodeBias));
 }
 
 }  // namespace

@@ -138,7 +138,7 @@ void encode_integers(std::span<const float> input, Strided<std::byte> chunks) {
 // How finely inputs are rounded for a format: always in smaller groups than its blocks, or to 16 bits.
 template <class Block>
 class InputChoice {
-  static constexpr int kLargestCode = std::max(Block::kCodeBias, (1 << Block::kCodeBits) - 1 - Block::kCodeBias);
+  static constexpr int kLargestCode = std::max(Block::kCodeBias, (1 << kLevelBits<Block>)-1 - Block::kCodeBias);
   // A 16-bit sum takes half of a group's products. It may wrap on the way, but must end in range.
   static constexpr bool fits_bytes(int group) { return kLargestCode * INT8_MAX * (group / 2) <= INT16_MAX; }
 

@@ -13,7 +13,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
-// One chunk of a panel times its inputs. Formats with the same inputs and width of code share these kernels.
+// One chunk of a panel times its inputs. Formats with the same inputs and kind of run share these kernels.
 template <class Inputs>
 struct ChunkProduct {
   Strided<const std::byte> codes;  // a row of runs for each tile
@@ -24,13 +24,11 @@ struct ChunkProduct {
   float* sums;
 };
 
-// The width at which codes need no unpacking.
 template <class Inputs>
-constexpr int kCellBits = 8 * sizeof(typename Inputs::Cell);
+using UnpackedRun = CodeRun<Inputs, 8 * sizeof(typename Inputs::Cell)>;
 
-template <int kBits, int kTokens, int kTiles, class Inputs>
+template <class Run, int kTokens, int kTiles, class Inputs>
 HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int first_token, int first_tile) {
-  using Run = CodeRun<Inputs, kBits>;
   constexpr int kCount = kTokens * kTiles;
   constexpr int kRunGroups = kRunWeights / Inputs::kGroup;
   const Inputs* inputs = product.inputs + first_token;
@@ -43,7 +41,7 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
   for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums.row(i / kTiles) + i % kTiles * kLanes);
   HWY_UNROLL(1)
   for (ptrdiff_t run = 0; run < product.runs; ++run, codes.data += Run::kBytes) {
-    if constexpr (kBits < kCellBits<Inputs>) {
+    if constexpr (!std::is_same_v<Run, UnpackedRun<Inputs>>) {
       HWY_UNROLL(4)
       for (int tile = 0; tile < kTiles; ++tile) prefetch<Run::kBytes>(codes.row(tile) + kPrefetchBytes);
     }
@@ -76,23 +74,24 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
   for (int i = 0; i < kCount; ++i) hn::StoreU(totals[i], kFloats, sums.row(i / kTiles) + i % kTiles * kLanes);
 }
 
-template <int kBits, int kTokens = 3, class Inputs>
+template <class Run, int kTokens = 3, class Inputs>
 HWY_NOINLINE void multiply_chunk(const ChunkProduct<Inputs>& product, int token = 0) {
   constexpr int kTiles = kManyRegisters || kTokens == 1 ? kPanelTiles : 2;
   for (; token + kTokens <= product.tokens; token += kTokens) {
     HWY_UNROLL(1)
     for (int tile = 0; tile < kPanelTiles; tile += kTiles) {
-      multiply_in_registers<kBits, kTokens, kTiles>(product, token, tile);
+      multiply_in_registers<Run, kTokens, kTiles>(product, token, tile);
     }
   }
   if constexpr (kTokens > 1) {
-    if (token < product.tokens) multiply_chunk<kBits, kTokens - 1>(product, token);
+    if (token < product.tokens) multiply_chunk<Run, kTokens - 1>(product, token);
   }
 }
 
 template <class Block>
 void multiply_integer_panel(const PanelProduct& product) {
   using Inputs = typename TileChunk<Block>::Inputs;
+  using Run = typename TileChunk<Block>::Run;
   // Past this, unpacking the codes once into the first-level cache costs less than doing so in registers each time.
   constexpr int kFewTokens = 9;
   GroupFactors factors[Inputs::kGroups * kPanelTiles];
@@ -111,14 +110,14 @@ void multiply_integer_panel(const PanelProduct& product) {
                               .tokens = product.tokens,
                               .sums = product.sums};
     if (product.tokens == 1) {
-      multiply_chunk<Block::kCodeBits, 1>(part);
+      multiply_chunk<Run, 1>(part);
     } else if (product.tokens <= kFewTokens) {
-      multiply_chunk<Block::kCodeBits>(part);
+      multiply_chunk<Run>(part);
     } else {
       HWY_UNROLL(1)
       for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_codes(panel.row(tile), unpacked[tile]);
       part.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
-      multiply_chunk<kCellBits<Inputs>>(part);
+      multiply_chunk<UnpackedRun<Inputs>>(part);
     }
   }
 }

@@ -26,13 +26,34 @@ constexpr int kRunSteps = kRunWeights / Inputs::kStepValues;
 template <class Inputs, int kBits>
 using CodeRun = BitFields<typename Inputs::Cell, kBits, kRunSteps<Inputs>>;
 
+// A run of a table format, which unpacks as levels. Those are too large for 8-bit products, so its cells have 16 bits.
+template <class Inputs, uint32_t... kLevelWords>
+struct TableRun : CodeRun<Inputs, 4> {
+  static_assert(sizeof(typename Inputs::Cell) == 2);
+
+  static HWY_INLINE Words unpack(const std::byte* packed, int step) {
+    const Words levels =
+        hn::TableLookupBytes(hn::Dup128VecFromValues(kWords, kLevelWords...), CodeRun<Inputs, 4>::unpack(packed, step));
+    return hn::And(levels, hn::Set(kWords, 0x00ff00ff));
+  }
+};
+
+template <class Inputs, class Block>
+auto run_of() {
+  if constexpr (Block::kClass == CodeClass::kTable) {
+    return TableRun<Inputs, level_word<Block>(0), level_word<Block>(1), level_word<Block>(2), level_word<Block>(3)>{};
+  } else {
+    return CodeRun<Inputs, Block::kCodeBits>{};
+  }
+}
+
 // A chunk of a tile holds each block's factors, then each run's codes. A row's last chunk may be short.
 // A block's factors are the fields of its groups, then its own scale and offset as halves.
 template <class Block>
 class TileChunk {
  public:
   using Inputs = typename InputChoice<Block>::Inputs;
-  using Run = CodeRun<Inputs, Block::kCodeBits>;
+  using Run = decltype(run_of<Inputs, Block>());
 
  private:
   static constexpr int kGroups = Block::kBlockWeights / Block::kGroupWeights;
@@ -95,7 +116,7 @@ class TileChunk {
     }
   }
 
-  // Gives each code a cell of its own.
+  // Gives each code's level a cell of its own.
   HWY_INLINE void unpack_codes(const std::byte* tile, Words* HWY_RESTRICT steps) const {
     for (int run = 0; run < runs(); ++run) {
       const std::byte* packed = tile + codes_start() + run * Run::kBytes;

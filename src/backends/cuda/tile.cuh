@@ -20,10 +20,9 @@ using QuarterFragments = uint32_t[kQuarterSteps][4];
 
 template <class Block>
 struct TileLayout {
-  static_assert(Block::kClass == CodeClass::kInteger);
   static constexpr int kCodeBits = Block::kCodeBits;
   // A pair's second row keeps its codes this many bits up, where they often lie already.
-  static constexpr int kSecondRowShift = kCodeBits <= 5 ? kCodeBits : kCodeBits == 6 ? 4 : 0;
+  static constexpr int kSecondRowShift = kLevelBits<Block> <= 5 ? kLevelBits<Block> : kLevelBits<Block> == 6 ? 4 : 0;
 
   // With two levels, lanes hold integer group scales and the row pairs hold f16 ones. With one, lanes hold f16.
   static constexpr bool kTwoLevels = Block::kGroupScaleBits > 0;
@@ -85,8 +84,26 @@ __device__ __forceinline__ uint32_t stream_field(Words word, int index, int shif
     window = __byte_perm(window, word(first + 1), 0x6341);
     start -= 8;
   }
+  if (kBits == 8 && start == 8 && shift == 0) return __byte_perm(window, 0, 0x4341);
   const uint32_t moved = start >= shift ? window >> (start - shift) : window << (shift - start);
   return moved & (((1U << kBits) - 1) << shift) * 0x10001U;
+}
+
+// Word `index` of the streams of levels that a table format's streams of codes stand for.
+template <class Block, class Words>
+__device__ __forceinline__ uint32_t look_up_levels(Words word, int index) {
+  constexpr uint32_t kLevels[] = {level_word<Block>(0), level_word<Block>(1), level_word<Block>(2),
+                                  level_word<Block>(3)};
+  // A permute picks from eight bytes, so each half of the table has one, and a third chooses between them.
+  const uint32_t codes = __byte_perm(word(index / 2), 0, 0x3120);
+  const uint32_t entries = (codes & 0x77777777) >> index % 2 * 16;
+  const uint32_t choices = ((codes >> 1 & 0x44444444) | 0x32103210) >> index % 2 * 16;
+  const auto permute = [](uint32_t a, uint32_t b, uint32_t selector) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(selector));
+    return bytes;
+  };
+  return permute(permute(kLevels[0], kLevels[1], entries), permute(kLevels[2], kLevels[3], entries), choices);
 }
 
 // A code as read in each row of a pair.
@@ -158,9 +175,16 @@ __device__ __forceinline__ void read_quarter(const std::byte* tile, QuarterFragm
     if constexpr (Layout::kIsCentred && kOffsets == CentredOffsets::kLeftOut) {
       offset = __hmul2(scale, code_in_both_rows<Block>(-Layout::kMiddleCode));
     }
+    const auto levels = [&](int index) {
+      if constexpr (Block::kClass == CodeClass::kTable)
+        return look_up_levels<Block>(word, index);
+      else
+        return word(index);
+    };
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      half2 codes = as_half2(stream_field<Layout::kCodeBits>(word, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
+      half2 codes =
+          as_half2(stream_field<kLevelBits<Block>>(levels, kQuarter * 16 + i, i % 2 * Layout::kSecondRowShift));
       if constexpr (Layout::kIsCentred && kOffsets == CentredOffsets::kIncluded) {
         const half2 middle = code_in_both_rows<Block>(Layout::kMiddleCode);
         codes = __hsub2(codes, i % 2 == 0 ? __low2half2(middle) : __high2half2(middle));

@@ -19,7 +19,7 @@ class PackedPanel {
  public:
   PackedPanel(const cpu::Kernels& kernels, const Matrix& matrix)
       : format_(kernels.for_format(matrix.format)), rows_(kernels.panel_rows), columns_(matrix.columns) {
-    const ptrdiff_t tile_bytes = kernels.tile_rows * matrix.row_bytes();
+    const ptrdiff_t tile_bytes = format_.block_bytes * (matrix.columns / format_info(matrix.format).block_weights);
     panel_ = {memory_.reserve<std::byte>(cpu::kPanelTiles * tile_bytes), tile_bytes};
     for (int tile = 0; tile < cpu::kPanelTiles; ++tile) {
       format_.pack_tile(matrix, tile * kernels.tile_rows, panel_.row(tile));
@@ -96,8 +96,10 @@ class CpuKernels : public OnEachTarget {
 
 TEST_P(CpuKernels, PackWithoutLossOrGrowth) {
   for_each_matrix([&](const Matrix& matrix, const PackedPanel& panel) {
+    // Group scales are kept in whole words, and IQ4_XS has one and a half.
+    const int padding = matrix.format == IQ4_XS::kFormat ? 2 : 0;
     EXPECT_EQ(kernels_->for_format(matrix.format).block_bytes,
-              kernels_->tile_rows * format_info(matrix.format).block_bytes);
+              kernels_->tile_rows * (format_info(matrix.format).block_bytes + padding));
     for (int row = 0; row < matrix.rows; ++row) ASSERT_EQ(panel.row(row), exact_row(matrix, row)) << "row " << row;
   });
 }
