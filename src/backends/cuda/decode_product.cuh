@@ -2,6 +2,8 @@
 // added in order too. So a token's result doesn't depend on how many other tokens there are.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/layers.cuh"
 #include "backends/cuda/tile.cuh"
 #include "backends/cuda/weight_ring.cuh"
@@ -30,8 +32,8 @@ struct ProductScratch {
 
   __host__ __device__ ProductScratch(const DecodeArguments& arguments, const DecodeStage& stage) {
     const int column_tiles = stage.product.matrix.column_tiles, tokens = arguments.batch.tokens;
-    sums = min(column_tiles, arguments.traversal.fetch_tiles) * tokens * sizeof(StagedInput);
-    squares = sums + min(stage.most_tiles, 1 << arguments.traversal.sweep_bits) * tokens * sizeof(PartialSums);
+    sums = std::min(column_tiles, arguments.traversal.fetch_tiles) * tokens * sizeof(StagedInput);
+    squares = sums + std::min(stage.most_tiles, 1 << arguments.traversal.sweep_bits) * tokens * sizeof(PartialSums);
     end = squares + tokens * column_tiles * sizeof(float);
   }
 };

@@ -2,8 +2,6 @@
 // of top-k and top-p by narrowing a histogram. All sums are of integers, so their order doesn't matter.
 #include "backends/cuda/sampler.h"
 
-#include <cooperative_groups.h>
-
 #include <cfloat>
 #include <climits>
 
@@ -11,8 +9,6 @@
 
 namespace quern::cuda {
 namespace {
-
-namespace groups = cooperative_groups;
 
 constexpr int kBlocks = 8;
 constexpr int kThreads = 1024;
@@ -32,6 +28,17 @@ __device__ float logit_of(uint32_t rank) { return __uint_as_float(rank >> 31 != 
 __device__ uint64_t warp_total(uint64_t value) {
   return (uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> 26))} << 26) +
          __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value) & 0x3ffffff);
+}
+
+// CuTe's version doesn't stop the compiler from moving memory accesses across it.
+__device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+__device__ T* in_block(T* own, int block) {
+  T* other;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(block));
+  return other;
 }
 
 // The bin in which a running total reaches its target.
@@ -58,10 +65,9 @@ class Cluster {
   __device__ uint64_t gather(uint64_t warp_value, Fold fold) {
     uint64_t* values = shared_.warp_values[value_turn_ ^= 1];
     if (lane_index() < kBlocks) {
-      *groups::this_cluster().map_shared_rank(values + blockIdx.x * kWarps + threadIdx.x / kWarpSize, lane_index()) =
-          warp_value;
+      *in_block(values + blockIdx.x * kWarps + threadIdx.x / kWarpSize, lane_index()) = warp_value;
     }
-    groups::this_cluster().sync();
+    sync_cluster();
     uint64_t folded = values[lane_index()];
 #pragma unroll
     for (int block = 1; block < kBlocks; ++block) folded = fold(folded, values[block * kWarps + lane_index()]);
@@ -102,12 +108,12 @@ class Cluster {
       atomicAdd(&bins[bin].x, static_cast<uint32_t>(weight) & 0xffff);
       if (weight > 0xffff) atomicAdd(&bins[bin].y, static_cast<uint32_t>(weight >> 16));
     });
-    groups::this_cluster().sync();
+    sync_cluster();
 
     uint64_t within = 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const uint2 parts = *groups::this_cluster().map_shared_rank(bins + threadIdx.x, block);
+      const uint2 parts = *in_block(bins + threadIdx.x, block);
       within += parts.x + (uint64_t{parts.y} << 16);
     }
     uint64_t through = within;
@@ -199,7 +205,7 @@ __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads) draw_token
     const auto [token, count] = arguments.seen[task.first_seen + i];
     if (token / Logits::kBlockRun % kBlocks == blockIdx.x) row[token] = penalized(row[token], count, sampling);
   }
-  groups::this_cluster().sync();  // which also makes sure that every block's shared memory exists
+  sync_cluster();  // which also makes sure that every block's shared memory exists
 
   Cluster cluster(shared);
   const Logits logits(row, arguments.vocabulary);
