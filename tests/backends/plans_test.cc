@@ -98,6 +98,8 @@ std::vector<Case> feature_cases() {
       {"gated_gelu", {.activation = kGelu}},
       {"plain_silu", {.gated = false}},
       {"plain_gelu", {.gated = false, .activation = kGelu}},
+      {"mixed_formats_in_narrow_heads",
+       {.formats = {Q8_0::kFormat, Q4_1::kFormat, F16::kFormat}, .heads = 2, .kv_heads = 1, .head_size = 48}},
       {"like_qwen2", {.formats = {Q5_K::kFormat}, .layers = 2, .biases = true, .rope = kHalfSplit}},
       {"like_qwen3", {.layers = 2, .head_size = 128, .head_norms = true, .rope = kHalfSplit, .tied = true}},
       {"like_gpt2",

@@ -180,9 +180,8 @@ __global__ void write_tiles(const __grid_constant__ SourceRows source, std::byte
 
 int row_tiles_of(const Projection& projection, Epilogue epilogue) {
   const int rows = static_cast<int>(projection.weights.rows);
-  if (epilogue == Epilogue::kAccumulate) return divide_up(rows, kTileRows);
-  // Parts are stacked for this epilogue, and a warpgroup multiplies four tiles of one format.
-  if (epilogue == Epilogue::kStore) return round_up(divide_up(rows, kTileRows), 4);
+  // A tile of padding alone would give decode a result that nobody awaits (relay.cuh).
+  if (epilogue == Epilogue::kStore || epilogue == Epilogue::kAccumulate) return divide_up(rows, kTileRows);
   return round_up(rows, kTileColumns) / (epilogue == Epilogue::kGate ? kTilePairs : kTileRows);
 }
 

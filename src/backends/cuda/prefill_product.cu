@@ -39,9 +39,22 @@ struct Arguments {
 };
 
 struct Job {
-  int row_tile;  // this warp's
+  int row_tile;   // this warp's
+  bool is_spare;  // then it only keeps its warpgroup company
   int token_block;
 };
+
+// A warpgroup multiplies tiles of one format, so each part starts a new one.
+__host__ __device__ int warps_for(const MatrixPart& part) {
+  return round_up(part.end_row_tile - part.first_row_tile, kGroupWarps);
+}
+
+__device__ Job job_of(const PackedMatrix& matrix, int warp, int token_block) {
+  const MatrixPart* part = matrix.parts;
+  for (; warp >= warps_for(*part) && part->end_row_tile < matrix.row_tiles; ++part) warp -= warps_for(*part);
+  const int row_tile = part->first_row_tile + warp;
+  return {min(row_tile, part->end_row_tile - 1), row_tile >= part->end_row_tile, token_block};
+}
 
 // Calls run(job) for each of the block's jobs.
 template <class Run>
@@ -50,13 +63,8 @@ __device__ __forceinline__ void for_each_job(const Arguments& arguments, int war
   for (int index = blockIdx.x; index < arguments.row_blocks * arguments.token_blocks; index += gridDim.x) {
     const int first_block = index / band_jobs * kBandBlocks, within = index % band_jobs;
     const int blocks = min(kBandBlocks, arguments.token_blocks - first_block);
-    run(Job{within / blocks * arguments.warps + warp, first_block + within % blocks});
+    run(job_of(arguments.product.matrix, within / blocks * arguments.warps + warp, first_block + within % blocks));
   }
-}
-
-// A warp past the last row still has to take part in its group's multiplies.
-__device__ int row_to_read(const Arguments& arguments, Job job) {
-  return min(job.row_tile, arguments.product.matrix.row_tiles - 1);
 }
 
 __device__ std::byte* weight_slot(const Arguments& arguments, Shared& shared, int warp, uint32_t slot) {
@@ -80,8 +88,8 @@ __device__ void copy_weights(const Arguments& arguments, Shared& shared) {
   const PackedMatrix& matrix = arguments.product.matrix;
   uint32_t piece = 0;
   for_each_job(arguments, lane_index(), [&](Job job) {
-    const std::byte* from = matrix.tile(row_to_read(arguments, job), 0);
-    const int bytes = matrix.part_of(row_to_read(arguments, job)).tile_bytes;
+    const std::byte* from = matrix.tile(job.row_tile, 0);
+    const int bytes = matrix.part_of(job.row_tile).tile_bytes;
 #pragma unroll 1
     for (int i = 0; i < matrix.column_tiles; ++i, ++piece, from += bytes) {
       const Barrier& filled = shared.weight_ring.reserve(piece, bytes);
@@ -163,11 +171,11 @@ __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& sha
   uint32_t tile_index = 0;
   for_each_job(arguments, warp, [&](Job job) QUERN_INLINE {
     float sums[64] = {};
-    visit_tile_format(matrix.part_of(row_to_read(arguments, job)).format,
+    visit_tile_format(uniform(matrix.part_of(job.row_tile).format),
                       [&]<class Block>(std::type_identity<Block>)
                           QUERN_INLINE { sum_row<Block>(arguments, shared, warp, tile_index, sums); });
     tile_index += matrix.column_tiles;
-    if (job.row_tile >= matrix.row_tiles) return;
+    if (job.is_spare) return;
     switch (arguments.product.epilogue) {
       case Epilogue::kStore:
         finish<Epilogue::kStore>(arguments, job, sums);
@@ -213,12 +221,15 @@ void prepare_product_kernel(const Queue& queue) { allow_all_shared_memory(multip
 void multiply(const Queue& queue, const Product& product, Operands input, int tokens, const ProductOutput& output) {
   Arguments arguments{product, input, output, tokens};
   arguments.token_blocks = divide_up(tokens, kBlockTokens);
-  for (const MatrixPart& part : product.matrix.parts)
+  int warps = 0;
+  for (const MatrixPart& part : product.matrix.parts) {
     arguments.slot_bytes = std::max(arguments.slot_bytes, part.tile_bytes);
+    warps += warps_for(part);
+  }
   const auto shared_bytes = [&](int groups) {
     return sizeof(Shared) + groups * kGroupWarps * kWeightSlots * arguments.slot_bytes;
   };
-  const auto row_blocks = [&](int groups) { return divide_up(product.matrix.row_tiles, groups * kGroupWarps); };
+  const auto row_blocks = [&](int groups) { return divide_up(warps, groups * kGroupWarps); };
 
   // Fewer warpgroups make more jobs to share out, but hide less of each other's waiting. Sums are the same for any.
   constexpr float kJobTime[kMaxGroups + 1] = {0, 2.0F, 2.4F, 3.2F, 4.0F};

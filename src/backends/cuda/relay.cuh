@@ -5,7 +5,8 @@
 // itself, so no fence is needed. The tag disturbs a value by under 2^-15, on its way to being rounded to f16.
 //
 // Stages take turns over three buffers. By the time that stage s + 2 can write, every result of stage s has been
-// read, so nobody still waits for the input of stage s that it overwrites.
+// read, so nobody still waits for the input of stage s that it overwrites. That needs every block that reads an
+// input to write a result that is awaited.
 #pragma once
 
 #include "backends/cuda/primitives.cuh"
