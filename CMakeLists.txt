@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(quern VERSION 0.1.0 LANGUAGES CXX)
 
 option(QUERN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(QUERN_FEW_FORMATS "Build only seven common formats, which is quicker" OFF)
 option(QUERN_TESTS "Build the tests" ON)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -1,6 +1,7 @@
 add_library(quern_common INTERFACE)
 target_include_directories(quern_common INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(quern_common INTERFACE fmt::fmt)
+target_compile_definitions(quern_common INTERFACE $<$<BOOL:${QUERN_FEW_FORMATS}>:QUERN_FEW_FORMATS>)
 target_compile_options(quern_common INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
 # One folder of src/ as the static library quern_<name>.

@@ -1,9 +1,11 @@
 #include "formats/formats.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <cctype>
+#include <vector>
 
 #include "quern/error.h"
 
@@ -12,7 +14,8 @@ namespace {
 
 template <class... Blocks>
 constexpr auto describe(FormatList<Blocks...> /*list*/) {
-  return std::array{FormatInfo{Blocks::kFormat, Blocks::kName, Blocks::kBlockWeights, sizeof(Blocks)}...};
+  return std::array{FormatInfo{Blocks::kFormat, Blocks::kName, Blocks::kBlockWeights, sizeof(Blocks), alignof(Blocks),
+                               Blocks::kIsInGguf}...};
 }
 
 constexpr auto kFormats = describe(AllFormats{});
@@ -28,13 +31,23 @@ std::span<const FormatInfo> all_formats() { return kFormats; }
 
 std::optional<FormatInfo> find_format(uint32_t gguf_type) {
   const FormatInfo* info = find(Format{gguf_type});
-  return info != nullptr ? std::optional(*info) : std::nullopt;
+  return info != nullptr && info->is_in_gguf ? std::optional(*info) : std::nullopt;
 }
 
 const FormatInfo& format_info(Format format) {
   const FormatInfo* info = find(format);
   if (info == nullptr) throw Error(fmt::format("tensor type {} is not supported", static_cast<uint32_t>(format)));
   return *info;
+}
+
+Format format_named(std::string_view name) {
+  const auto is_same_letter = [](unsigned char given, char own) { return std::toupper(given) == own; };
+  std::vector<std::string_view> names;
+  for (const FormatInfo& info : kFormats) {
+    if (std::ranges::equal(name, info.name, is_same_letter)) return info.format;
+    names.push_back(info.name);
+  }
+  throw Error(fmt::format("unknown format '{}': use one of {}", name, fmt::join(names, ", ")));
 }
 
 void dequantize(Format format, const std::byte* blocks, std::span<float> weights) {

@@ -7,7 +7,12 @@
 #include <string_view>
 #include <type_traits>
 
+#include "formats/first_generation.h"
 #include "formats/floats.h"
+#include "formats/fp4.h"
+#include "formats/iq1.h"
+#include "formats/iq2.h"
+#include "formats/iq3.h"
 #include "formats/iq4.h"
 #include "formats/q2_k.h"
 #include "formats/q3_k.h"
@@ -19,31 +24,22 @@
 #include "formats/q5_k.h"
 #include "formats/q6_k.h"
 #include "formats/q8_0.h"
+#include "formats/tq1_0.h"
+#include "formats/tq2_0.h"
 
 namespace quern {
 
 template <class... Blocks>
 struct FormatList {};
 
+#ifdef QUERN_FEW_FORMATS  // for quick builds while working on a kernel
+using AllFormats = FormatList<F32, F16, BF16, Q4_0, Q8_0, Q4_K, Q6_K>;
+#else
 using AllFormats =
     FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS>;
+#endif
 
-struct FormatInfo {
-  Format format;
-  std::string_view name;
-  int block_weights;
-  int block_bytes;
-
-  // `weights` is a multiple of block_weights.
-  [[nodiscard]] size_t bytes(int64_t weights) const {
-    return static_cast<size_t>(weights / block_weights) * block_bytes;
-  }
-};
-
-std::span<const FormatInfo> all_formats();
 std::optional<FormatInfo> find_format(uint32_t gguf_type);
-// Throws if the format isn't in the list.
-const FormatInfo& format_info(Format format);
 
 // Calls visit(std::type_identity<Block>{}) with the format's struct. Throws if there is none.
 template <class Visitor>

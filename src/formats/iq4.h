@@ -37,13 +37,13 @@ struct IQ4_XS : NonLinearFormat {
   static constexpr int kGroupScaleBias = 32;
 
   Half d;
-  BitPlanes<2, 1> high_scales[2];
-  BitPlanes<4, 1> low_scales[4];
+  PackedFields<2, 2> high_scales;
+  PackedFields<4, 4> low_scales;
   BitPlanes<4, 16> codes[8];
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const {
-    return (low_scales[group / 2][group % 2] | high_scales[group / 4][group % 4] << 4) - kGroupScaleBias;
+    return (low_scales[group] | high_scales[group] << 4) - kGroupScaleBias;
   }
   [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i / 32][i % 32]; }
 };

@@ -11,7 +11,7 @@ struct Q5_0 : IntegerFormat {
   static constexpr int kCodeBias = 16;
 
   Half d;
-  Bits32 high;
+  PackedFields<1, 4> high;
   BitPlanes<4, 16> low;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }

@@ -11,7 +11,7 @@ struct Q5_1 : IntegerFormat {
   static constexpr bool kHasOffset = true;
 
   Half d, m;
-  Bits32 high;
+  PackedFields<1, 4> high;
   BitPlanes<4, 16> low;
 
   [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }

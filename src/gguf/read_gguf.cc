@@ -173,7 +173,9 @@ struct TableEntry {
 FormatInfo tensor_format(const std::string& name, uint32_t type) {
   if (const auto info = find_format(type)) return *info;
   std::vector<std::string_view> supported;
-  for (const FormatInfo& info : all_formats()) supported.push_back(info.name);
+  for (const FormatInfo& info : all_formats()) {
+    if (info.is_in_gguf) supported.push_back(info.name);
+  }
   throw Error(fmt::format("tensor {} has type {}, which is not supported; the supported types are {}", name,
                           type < kTypeNames.size() ? std::string(kTypeNames.at(type)) : std::to_string(type),
                           fmt::join(supported, ", ")));

@@ -28,11 +28,14 @@ TEST(Half, HasTheValueOfEveryBitPattern) {
   }
 }
 
-TEST(Formats, AreFoundByTheirGgufType) {
+TEST(Formats, AreFoundByTheirGgufTypeAndName) {
   for (const FormatInfo& info : all_formats()) {
-    EXPECT_EQ(find_format(static_cast<uint32_t>(info.format)).value().name, info.name);
+    EXPECT_EQ(find_format(static_cast<uint32_t>(info.format)).has_value(), info.is_in_gguf);
+    EXPECT_EQ(format_named(info.name), info.format);
   }
   EXPECT_FALSE(find_format(999));
+  EXPECT_EQ(format_named("q4_k"), Q4_K::kFormat);
+  EXPECT_THAT([] { format_named("q9"); }, testing::ThrowsMessage<Error>(testing::HasSubstr("'q9'")));
   EXPECT_THAT([] { format_info(Format{999}); }, testing::ThrowsMessage<Error>(testing::HasSubstr("999")));
 }
 
@@ -61,12 +64,16 @@ void expect_declared_widths(std::span<const Block> blocks) {
   std::set<int> offsets;
   for (const Block& block : blocks) {
     for (int i = 0; i < Block::kBlockWeights; ++i) {
-      codes.insert(block.code(i));
-      scales.insert(block.group_scale(i / Block::kGroupWeights) + Block::kGroupScaleBias);
+      codes.insert(code_of(block, i));
+      scales.insert(group_scale_field(block, i / Block::kGroupWeights));
       offsets.insert(block.group_offset(i / Block::kGroupWeights));
     }
   }
-  expect_all_numbers_of(Block::kCodeBits, codes);
+  EXPECT_EQ(*codes.begin(), 0);
+  EXPECT_EQ(std::bit_width(static_cast<unsigned>(*codes.rbegin())), Block::kCodeBits);
+  if (Block::kClass == CodeClass::kTernary) {
+    EXPECT_EQ(*codes.rbegin(), 2);
+  }
   if (Block::kGroupScaleBits == 0) return;
   expect_all_numbers_of(Block::kGroupScaleBits, scales);
   if (Block::kHasOffset) expect_all_numbers_of(Block::kGroupScaleBits, offsets);

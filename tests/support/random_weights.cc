@@ -22,36 +22,85 @@ void set_weight(F32& block, float value) { block.weight = value; }
 void set_weight(F16& block, float value) { block.weight = to_half(value); }
 void set_weight(BF16& block, float value) { block.high_bits = std::bit_cast<uint32_t>(value) >> 16; }
 
-// Makes read(block) give `value`. The field is found by probing, so that a new format needs no code here.
-template <class Block, class Read>
-void set_field(Block& block, Read read, float value) {
-  using Halves = std::array<Half, sizeof(Block) / sizeof(Half)>;
-  static const auto field = [&] {
-    for (size_t index = 0; index < Halves{}.size(); ++index) {
-      Halves probe{};
-      probe[index] = to_half(1);
-      if (const float sign = read(std::bit_cast<Block>(probe)).value(); sign != 0) return std::pair(index, sign);
+template <class Number>
+Number nearest(float value) {
+  if constexpr (std::is_same_v<Number, Half>) {
+    return to_half(value);
+  } else if constexpr (std::is_same_v<Number, Single>) {
+    return {std::bit_cast<uint32_t>(value)};
+  } else {  // a byte, whose values rise with its bits
+    const auto at = [](int bits) { return Number{static_cast<uint8_t>(bits)}; };
+    int low = 1, high = at(0x7f).value() > 0 ? 0xff : 0x7e;
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (at(middle).value() + at(middle + 1).value() < 2 * std::abs(value)) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
     }
-    return std::pair(size_t{0}, NAN);
-  }();
-  const Half half = to_half(value * field.second);
-  std::memcpy(reinterpret_cast<std::byte*>(&block) + field.first * sizeof half, &half, sizeof half);
+    return at(low);
+  }
 }
 
-template <class Block>
-void set_scale_and_offset(Block& block, float scale, float offset) {
-  set_field(
-      block, [](const Block& probe) { return probe.scale(); }, scale);
-  if constexpr (Block::kHasOffset)
+// Sets what read(block, group) gives. Its bits are found by probing, so that a new format needs no code here.
+template <class Block, class Read>
+void set_field(Block& block, int group, Read read, float value) {
+  using Number = decltype(read(block, 0));
+  const auto flip = [](Block& flipped, size_t bit) { reinterpret_cast<uint8_t*>(&flipped)[bit / 8] ^= 1 << bit % 8; };
+  static const auto places = [&] {
+    std::array<std::array<size_t, 8 * sizeof(Number)>, Block::kBlockWeights / kScaleWeights<Block>> found{};
+    for (size_t i = 0; i < found.size(); ++i) {
+      for (size_t bit = 0; bit < 8 * sizeof(Block); ++bit) {
+        Block probe{};
+        flip(probe, bit);
+        const uint32_t changed = read(probe, i).bits ^ read(Block{}, i).bits;
+        if (changed != 0) found[i][std::countr_zero(changed)] = bit;
+      }
+    }
+    return found;
+  }();
+  for (uint32_t wrong = read(block, group).bits ^ nearest<Number>(value).bits; wrong != 0; wrong &= wrong - 1) {
+    flip(block, places[group][std::countr_zero(wrong)]);
+  }
+}
+
+// scale() is called for each of the block's float scales.
+template <class Block, class Scale>
+void set_scales_and_offset(Block& block, Scale scale, float offset_ratio) {
+  for (int group = 0; group < Block::kBlockWeights / kScaleWeights<Block>; ++group) {
+    const float value = scale();
     set_field(
-        block, [](const Block& probe) { return probe.offset(); }, offset);
+        block, group, [](const Block& probe, int i) { return scale_of(probe, i); }, value);
+    if constexpr (Block::kHasOffset)
+      set_field(
+          block, group, [](const Block& probe, int) { return probe.offset(); }, value * offset_ratio);
+  }
 }
 
 // Weight i at a scale of 1 and with no offset.
 template <class Block>
 float unscaled_weight(const Block& block, int i) {
-  return static_cast<float>(block.group_scale(i / Block::kGroupWeights) *
-                            (Block::level(block.code(i)) - Block::kCodeBias));
+  return Block::kUnit * static_cast<float>(block.group_scale(i / Block::kGroupWeights) *
+                                           (level_of<Block>(code_of(block, i)) - Block::kCodeBias));
+}
+
+// Of the blocks that are one byte repeated, the one that its scale brings nearest to being all `value`.
+template <class Block>
+Block constant_block(float value) {
+  Block best{};
+  float least_error = INFINITY;
+  for (int byte = 0xff; byte >= 0; --byte) {
+    Block block{};
+    std::memset(static_cast<void*>(&block), byte, sizeof block);
+    if (unscaled_weight(block, 0) == 0) continue;
+    set_scales_and_offset(
+        block, [&] { return value / unscaled_weight(block, 0); }, 0);
+    float error = 0;
+    for (int i = 0; i < Block::kBlockWeights; ++i) error += std::abs(weight_of(block, i) - value);
+    if (error < least_error) best = block, least_error = error;
+  }
+  return best;
 }
 
 }  // namespace
@@ -96,8 +145,9 @@ Block RandomWeights::random_block(float rms) {
       const float weight = weights[i] + offset * static_cast<float>(block.group_offset(i / Block::kGroupWeights));
       squares += weight * weight;
     }
-    const float scale = sign * rms * (1 + unit_noise() / 4) / std::sqrt(squares / Block::kBlockWeights);
-    set_scale_and_offset(block, scale, scale * offset);
+    const float scale = sign * rms / std::sqrt(squares / Block::kBlockWeights);
+    set_scales_and_offset(
+        block, [&] { return scale * (1 + unit_noise() / 4); }, offset);
   }
   return block;
 }
@@ -114,11 +164,11 @@ Matrix RandomWeights::constant_matrix(Format format, int64_t rows, int64_t colum
   Matrix matrix{format, rows, columns};
   visit_format(format, [&]<class Block>(std::type_identity<Block>) {
     const std::span<Block> blocks = allocate<Block>(matrix);
-    Block block = blocks.front();  // with all bits set, its codes are equal and so are its group scales
+    Block block{};
     if constexpr (Block::kClass == CodeClass::kFloat) {
       set_weight(block, value);
     } else {
-      set_scale_and_offset(block, value / unscaled_weight(block, 0), 0);
+      block = constant_block<Block>(value);
     }
     std::fill(blocks.begin(), blocks.end(), block);
   });

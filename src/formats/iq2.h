@@ -1,0 +1,67 @@
+// The three formats whose entries hold one of three magnitudes. A flag is a sign.
+#pragma once
+
+#include "formats/codebooks.h"
+#include "formats/fields.h"
+
+namespace quern {
+
+template <class Entries>
+struct ThreeMagnitudesFormat : SignedCodebookFormat<Entries, 3, 64> {
+  static constexpr float kUnit = 0.125F;
+};
+
+struct IQ2_XXS : ThreeMagnitudesFormat<Iq2XxsCodebook> {
+  static constexpr Format kFormat{16};
+  static constexpr const char* kName = "IQ2_XXS";
+  static constexpr bool kHasEvenFlags = true;
+
+  Half d;
+  struct {
+    uint8_t indexes[4];
+    SignsAndScale rest;
+  } groups[8];
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return 2 * groups[group].rest.scale() + 1; }
+  [[nodiscard]] QUERN_PORTABLE int index(int run) const { return groups[run / 4].indexes[run % 4]; }
+  [[nodiscard]] QUERN_PORTABLE int flag(int i) const { return groups[i / 32].rest.sign(i % 32); }
+};
+static_assert(sizeof(IQ2_XXS) == 66);
+
+struct IQ2_XS : ThreeMagnitudesFormat<Iq2XsCodebook> {
+  static constexpr Format kFormat{17};
+  static constexpr const char* kName = "IQ2_XS";
+  static constexpr int kGroupWeights = 16;
+  static constexpr bool kHasEvenFlags = true;
+
+  Half d;
+  uint16_t runs[32];  // the index, then seven signs
+  PackedFields<4, 8> scales;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return 2 * scales[group] + 1; }
+  [[nodiscard]] QUERN_PORTABLE int index(int run) const { return runs[run] & 511; }
+  [[nodiscard]] QUERN_PORTABLE int flag(int i) const { return even_sign(runs[i / 8] >> 9, i % 8); }
+};
+static_assert(sizeof(IQ2_XS) == 74);
+
+struct IQ2_S : ThreeMagnitudesFormat<Iq2SCodebook> {
+  static constexpr Format kFormat{22};
+  static constexpr const char* kName = "IQ2_S";
+  static constexpr int kGroupWeights = 16;
+
+  Half d;
+  uint8_t low[32];
+  PackedFields<1, 32> signs;
+  PackedFields<2, 8> high;
+  PackedFields<4, 8> scales;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE int group_scale(int group) const { return 2 * scales[group] + 1; }
+  [[nodiscard]] QUERN_PORTABLE int index(int run) const { return low[run] | high[run] << 8; }
+  [[nodiscard]] QUERN_PORTABLE int flag(int i) const { return signs[i]; }
+};
+static_assert(sizeof(IQ2_S) == 82);
+
+}  // namespace quern
