@@ -9,6 +9,7 @@
 
 #include "backends/cpu/cpu_executor.h"
 #include "backends/cuda/cuda_executor.h"
+#include "backends/operations.h"
 #include "backends/reference/reference_executor.h"
 #include "quern/error.h"
 
@@ -56,8 +57,8 @@ std::optional<std::string> lack_of_memory(Device device, const Plan& plan) {
   return fmt::format("the weights take {} MiB and {} MiB are free", needed >> 20, available >> 20);
 }
 
-void require_usable(Device device, const Plan& plan) {
-  if (const auto reason = obstacle(device, &plan)) throw Error(fmt::format("{}: {}", to_string(device), *reason));
+void require_usable(Device device, const Plan* plan) {
+  if (const auto reason = obstacle(device, plan)) throw Error(fmt::format("{}: {}", to_string(device), *reason));
 }
 
 }  // namespace
@@ -94,7 +95,8 @@ std::optional<std::string> obstacle(Device device, [[maybe_unused]] const Plan* 
   if constexpr (kHasCuda) {
     const int count = gpu_count();
     if (count == 0) return "no NVIDIA GPU with a working driver was found";
-    if (device.index >= count) return fmt::format("the last GPU of this machine is cuda:{}", count - 1);
+    if (device.index < 0 || device.index >= count)
+      return fmt::format("the last GPU of this machine is cuda:{}", count - 1);
     return cuda::obstacle(device.index, plan);
   }
   return "this build of Quern has no CUDA backend";
@@ -118,7 +120,7 @@ size_t weight_bytes(const Plan& plan) {
 
 DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan) {
   if (wanted) {
-    require_usable(*wanted, plan);
+    require_usable(*wanted, &plan);
     return {*wanted};
   }
   std::vector<std::string> reasons;
@@ -132,8 +134,20 @@ DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan) {
   return {Device{DeviceKind::kCpu}, fmt::format("{}", fmt::join(reasons, "; "))};
 }
 
+Operations operations_of(Device device) {
+  if (device.kind == DeviceKind::kCpu)
+    return {cpu::row_operations(), cpu::product_operations(), cpu::attention_operations()};
+  if (device.kind == DeviceKind::kCuda) {
+    thread_local std::optional<Device> usable;  // asking the driver takes longer than a small operation
+    if (usable != device) require_usable(device, nullptr);
+    usable = device;
+    if constexpr (kHasCuda) return {cuda::row_operations(), cuda::product_operations(), cuda::attention_operations()};
+  }
+  return {reference::row_operations(), reference::product_operations(), reference::attention_operations()};
+}
+
 std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Device device) {
-  require_usable(device, plan);
+  require_usable(device, &plan);
   if constexpr (kHasCuda) {
     if (device.kind == DeviceKind::kCuda) return cuda::compile(plan, options, device.index);
   }

@@ -7,22 +7,10 @@
 #include <string_view>
 
 #include "backends/executor.h"
+#include "quern/device.h"
 
 namespace quern {
 
-enum class DeviceKind { kCpu, kCuda, kReference };
-
-struct Device {
-  DeviceKind kind = DeviceKind::kCpu;
-  int index = 0;  // among the GPUs
-
-  bool operator==(const Device&) const = default;
-};
-
-// Reads `auto`, which gives nothing, `cpu`, `cuda[:N]` or `reference`. Throws on any other name.
-std::optional<Device> parse_device(std::string_view name);
-// The name that parse_device reads, such as "cuda:0".
-std::string to_string(Device device);
 // For people, such as "cuda:0 (NVIDIA H100)".
 std::string describe(Device device);
 

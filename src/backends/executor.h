@@ -9,9 +9,6 @@
 
 namespace quern {
 
-// The KV cache is a pool of pages. A page holds this many positions of one sequence, for every attention step.
-constexpr int kPageTokens = 64;
-
 // One sequence's part of a batch. Its results are the same bits whatever else is in the batch.
 struct SequenceStep {
   std::span<const Token> tokens;   // at least one, each inside the vocabulary
@@ -23,8 +20,8 @@ struct SequenceStep {
 };
 
 struct ExecutorOptions {
-  int kv_pages = 0;
-  int threads = 0;  // for the CPU; 0 picks
+  int kv_pages = 0;  // each has room in every attention step
+  int threads = 0;   // for the CPU; 0 picks
 };
 
 // A plan compiled for one device, with its weights and its KV cache. One thread may use it at a time.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "formats/formats.h"
+#include "quern/operations.h"
 
 namespace quern {
 
@@ -37,11 +38,6 @@ struct Norm {
   float epsilon = 0;
   std::vector<float> gain;
   std::vector<float> bias;  // only a layer norm has one, and may leave it empty
-};
-
-enum class RopeLayout {
-  kAdjacent,   // pair i is elements 2i and 2i + 1
-  kHalfSplit,  // pair i is elements i and i + frequencies.size()
 };
 
 // Turns pair i of each query and key head by position * frequencies[i] radians. Other elements stay as they are.

@@ -1,6 +1,10 @@
 quern_library(cpu
-  SOURCES attention.cc cpu_executor.cc kernels.cc kv_cache.cc memory.cc projector.cc thread_count.cc thread_pool.cc
-          weights.cc
+  SOURCES
+    cpu_executor.cc kernels.cc memory.cc product_operations.cc projector.cc thread_count.cc thread_pool.cc weights.cc
+
+    attention.cc attention_operations.cc kv_cache.cc
+
+    row_operations.cc
   USES quern_formats quern_host_sampler hwy::hwy Threads::Threads)
 # Kernels agree to the bit only if the compiler fuses no multiplication and addition on its own.
 target_compile_options(quern_cpu PRIVATE -ffp-contract=off)

@@ -1,7 +1,11 @@
 quern_library(cuda
   SOURCES
-    cuda_executor.cc decode.cu device_model.cc pack.cu prefill_attention.cu prefill_chain.cc prefill_product.cu
-    runtime.cc sampler.cu timeline.cc token_rows.cu weight_schedule.cc
+    cuda_executor.cc decode.cu device_model.cc pack.cu prefill_chain.cc prefill_product.cu product_operations.cc
+    runtime.cc timeline.cc weight_schedule.cc
+
+    attention_operations.cc prefill_attention.cu
+
+    row_operations.cc sampler.cu token_rows.cu
   USES quern_formats CUDA::cudart_static)
 target_include_directories(quern_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
 target_compile_options(quern_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)

@@ -1,1 +1,3 @@
-quern_library(reference SOURCES operations.cc reference_executor.cc USES quern_formats quern_host_sampler)
+quern_library(reference
+  SOURCES attention_operations.cc operations.cc product_operations.cc reference_executor.cc row_operations.cc
+  USES quern_formats quern_host_sampler)

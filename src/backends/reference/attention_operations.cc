@@ -1,0 +1,10 @@
+#include "backends/operations.h"
+#include "quern/error.h"
+
+namespace quern::reference {
+
+const AttentionOperations& attention_operations() {
+  throw Error("this backend has no stand-alone attention operations");
+}
+
+}  // namespace quern::reference

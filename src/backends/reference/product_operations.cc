@@ -1,0 +1,8 @@
+#include "backends/operations.h"
+#include "quern/error.h"
+
+namespace quern::reference {
+
+const ProductOperations& product_operations() { throw Error("this backend has no stand-alone product operations"); }
+
+}  // namespace quern::reference
