@@ -4,7 +4,7 @@ quern_library(cpu
 
     attention.cc attention_operations.cc kv_cache.cc
 
-    row_operations.cc
+    convert.cc row_operations.cc
   USES quern_formats quern_host_sampler hwy::hwy Threads::Threads)
 # Kernels agree to the bit only if the compiler fuses no multiplication and addition on its own.
 target_compile_options(quern_cpu PRIVATE -ffp-contract=off)
