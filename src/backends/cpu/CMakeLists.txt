@@ -1,10 +1,11 @@
 quern_library(cpu
   SOURCES
-    cpu_executor.cc kernels.cc memory.cc product_operations.cc projector.cc thread_count.cc thread_pool.cc weights.cc
+    cpu_executor.cc kernels.cc memory.cc product_operations.cc projector.cc shared_pool.cc targets.cc
+    thread_count.cc thread_pool.cc weights.cc
 
-    attention.cc attention_operations.cc kv_cache.cc
+    attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc
 
-    convert.cc row_operations.cc
+    convert.cc row_operations.cc rows/row_kernels.cc
   USES quern_formats quern_host_sampler hwy::hwy Threads::Threads)
 # Kernels agree to the bit only if the compiler fuses no multiplication and addition on its own.
 target_compile_options(quern_cpu PRIVATE -ffp-contract=off)

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/elementwise-inl.h"
 #include "backends/cpu/float_products-inl.h"
 

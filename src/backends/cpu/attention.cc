@@ -5,8 +5,8 @@
 
 namespace quern::cpu {
 
-Attention::Attention(const KvCache& cache, const Kernels& kernels, ThreadPool& pool)
-    : cache_(cache), kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
+Attention::Attention(const KvCache& cache, Target target, ThreadPool& pool)
+    : cache_(cache), kernels_(attention_kernels_for(target)), pool_(pool), scratch_(pool.threads()) {}
 
 void Attention::attend(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries) {
   step_ = &step;

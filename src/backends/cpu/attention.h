@@ -12,7 +12,7 @@ namespace quern::cpu {
 // The segments and the order of their merging are the same either way, and so are the results.
 class Attention {
  public:
-  Attention(const KvCache& cache, const Kernels& kernels, ThreadPool& pool);
+  Attention(const KvCache& cache, Target target, ThreadPool& pool);
 
   // Replaces each query with its average of the values.
   void attend(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries);
@@ -57,7 +57,7 @@ class Attention {
   [[nodiscard]] float* query_of(const Block& block, int query) const;
 
   const KvCache& cache_;
-  const Kernels& kernels_;
+  const AttentionKernels& kernels_;
   ThreadPool& pool_;
   std::vector<Scratch> scratch_;  // for each thread
   Results results_;

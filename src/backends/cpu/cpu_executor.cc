@@ -1,16 +1,12 @@
 #include "backends/cpu/cpu_executor.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/projector.h"
 #include "backends/cpu/thread_count.h"
 #include "backends/host_sampler.h"
-#include "quern/error.h"
 
 namespace quern::cpu {
 namespace {
@@ -20,13 +16,13 @@ constexpr int kMaxStepTokens = 256;
 
 class CpuExecutor final : public Executor {
  public:
-  CpuExecutor(const Plan& plan, const ExecutorOptions& options, const Kernels& kernels)
+  CpuExecutor(const Plan& plan, const ExecutorOptions& options, Target target)
       : plan_(plan),
         pool_(options.threads > 0 ? options.threads : default_thread_count()),
-        cache_(plan_, options.kv_pages, kernels, pool_),
-        weights_(plan_, kernels, pool_),
-        projector_(weights_, kernels, pool_),
-        attention_(cache_, kernels, pool_) {
+        cache_(plan_, options.kv_pages, target, pool_),
+        weights_(plan_, kernels_for(target), pool_),
+        projector_(weights_, target, pool_),
+        attention_(cache_, target, pool_) {
     plan_.storage.reset();
     for (const Step& step : plan_.steps) {
       if (const auto* attention = std::get_if<AttentionStep>(&step)) last_attention_ = attention;
@@ -136,23 +132,8 @@ class CpuExecutor final : public Executor {
 
 }  // namespace
 
-std::vector<std::string_view> instruction_sets() {
-  std::vector<std::string_view> names;
-  for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
-  return names;
-}
-
-std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options) {
-  const char* named = std::getenv("QUERN_CPU_TARGET");
-  return compile(plan, options, named != nullptr && *named != '\0' ? named : instruction_sets().front());
-}
-
-std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, std::string_view instruction_set) {
-  for (const Kernels* kernels : supported_kernels()) {
-    if (kernels->name == instruction_set) return std::make_unique<CpuExecutor>(plan, options, *kernels);
-  }
-  throw Error(fmt::format("the CPU target '{}' is not one that this processor runs: {}", instruction_set,
-                          fmt::join(instruction_sets(), ", ")));
+std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Target target) {
+  return std::make_unique<CpuExecutor>(plan, options, target);
 }
 
 }  // namespace quern::cpu

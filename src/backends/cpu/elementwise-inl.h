@@ -10,6 +10,7 @@
 #include <numbers>
 
 #include "backends/cpu/vectors-inl.h"
+#include "backends/plan.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
@@ -72,17 +73,6 @@ inline void normalize(const Norm& norm, const float* input, float* output) {
     const Floats unit = hn::Mul(hn::Sub(load_up_to(input + i, size - i), mean), factor);
     const Floats bias = norm.bias.empty() ? hn::Zero(kFloats) : load_up_to(&norm.bias[i], size - i);
     store_up_to(hn::MulAdd(unit, load_up_to(&norm.gain[i], size - i), bias), output + i, size - i);
-  }
-}
-
-inline void deliver(const float* sums, std::span<float* const> outputs, int64_t first, int count, bool add) {
-  for (float* output : outputs) {
-    for (int i = 0; i < count; i += kLanes) {
-      float* target = output + first + i;
-      const Floats sum = load_floats(sums + i);
-      store_up_to(add ? hn::Add(load_up_to(target, count - i), sum) : sum, target, count - i);
-    }
-    sums += kPanelRows;
   }
 }
 

@@ -11,7 +11,7 @@
 #include <bit>
 #include <cstring>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/panels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {

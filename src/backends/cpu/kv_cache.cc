@@ -4,8 +4,11 @@
 
 namespace quern::cpu {
 
-KvCache::KvCache(const Plan& plan, int pages, const Kernels& kernels, ThreadPool& pool)
-    : kernels_(kernels), pool_(pool), key_halves_(pool.threads()) {
+KvCache::KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool)
+    : kernels_(attention_kernels_for(target)),
+      row_kernels_(row_kernels_for(target)),
+      pool_(pool),
+      key_halves_(pool.threads()) {
   for (const Step& step : plan.steps) {
     if (const auto* attention = std::get_if<AttentionStep>(&step)) {
       step_starts_[attention] = page_size_;
@@ -26,7 +29,7 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
     Rotation& rotation = rotations_[token];
     rotation.move_to(place.position, step.rope);
     const auto prepare = [&](const std::optional<Norm>& norm, float* head) {
-      if (norm) kernels_.normalize(*norm, head, head);
+      if (norm) row_kernels_.normalize(*norm, head, head);
       rotation.apply(step.rope.layout, head);
     };
     for (int head = 0; head < step.heads; ++head) prepare(step.query_norm, queries[token] + head * size);

@@ -3,8 +3,9 @@
 #include <map>
 #include <vector>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/rows.h"
+#include "backends/cpu/rows/row_kernels.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace quern::cpu {
@@ -13,7 +14,7 @@ namespace quern::cpu {
 class KvCache {
  public:
   // Steps are known by their addresses in `plan`.
-  KvCache(const Plan& plan, int pages, const Kernels& kernels, ThreadPool& pool);
+  KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool);
 
   // Normalizes and rotates the queries and keys in place, then stores the keys and values.
   void append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys, Rows values);
@@ -35,7 +36,8 @@ class KvCache {
     void apply(RopeLayout layout, float* head) const;
   };
 
-  const Kernels& kernels_;
+  const AttentionKernels& kernels_;
+  const RowKernels& row_kernels_;
   ThreadPool& pool_;
   std::map<const AttentionStep*, size_t> step_starts_;
   size_t page_size_ = 0;

@@ -4,8 +4,12 @@
 
 namespace quern::cpu {
 
-Projector::Projector(const Weights& weights, const Kernels& kernels, ThreadPool& pool)
-    : weights_(weights), kernels_(kernels), pool_(pool), scratch_(pool.threads()) {}
+Projector::Projector(const Weights& weights, Target target, ThreadPool& pool)
+    : weights_(weights),
+      kernels_(kernels_for(target)),
+      row_kernels_(row_kernels_for(target)),
+      pool_(pool),
+      scratch_(pool.threads()) {}
 
 // Where the panels are too few to keep all threads busy to the end, the tokens are divided as well.
 template <class Body>
@@ -45,8 +49,8 @@ void Projector::expand(Rows stream, const FeedForwardStep& step, Rows hidden) {
 
   for_each_task(operands_[0].matrix->panels(), [&](const Task& task, Scratch& scratch) {
     const std::span sums = multiply(operands_[0], task, scratch.sums);
-    kernels_.activate(step.activation, sums,
-                      step.gate ? multiply(operands_[1], task, scratch.factors).data() : nullptr);
+    row_kernels_.activate(step.activation, sums,
+                          step.gate ? multiply(operands_[1], task, scratch.factors).data() : nullptr);
     deliver(sums, operands_[0], task, hidden, false);
   });
 }
@@ -72,7 +76,7 @@ void Projector::prepare(const Input& input, std::span<const Projection* const> p
     float* row = input.rows[token];
     if (input.norm != nullptr) {
       row = scratch_[thread].normalized.reserve<float>(columns);
-      kernels_.normalize(*input.norm, input.rows[token], row);
+      row_kernels_.normalize(*input.norm, input.rows[token], row);
     }
     for (const Operand* operand : std::span(distinct).first(codings)) {
       operand->matrix->kernels.coding.encode({row, columns}, operand->inputs_from(token));

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "backends/cpu/rows.h"
+#include "backends/cpu/rows/row_kernels.h"
 #include "backends/cpu/weights.h"
 
 namespace quern::cpu {
@@ -21,7 +22,7 @@ class Projector {
     bool add = false;
   };
 
-  Projector(const Weights& weights, const Kernels& kernels, ThreadPool& pool);
+  Projector(const Weights& weights, Target target, ThreadPool& pool);
 
   // Up to three projections of one input.
   void project(const Input& input, std::initializer_list<Output> outputs);
@@ -58,6 +59,7 @@ class Projector {
 
   const Weights& weights_;
   const Kernels& kernels_;
+  const RowKernels& row_kernels_;
   ThreadPool& pool_;
   size_t tokens_ = 0;
   std::array<Operand, kMaxOperands> operands_{};

@@ -9,10 +9,8 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
-#include <algorithm>
-#include <array>
-
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/layout.h"
+#include "formats/scales.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
@@ -33,7 +31,6 @@ constexpr hn::Rebind<hwy::float16_t, Tag<float>> kHalves;
 
 constexpr ptrdiff_t kLanes = hn::MaxLanes(kFloats);
 constexpr ptrdiff_t kVectorBytes = kLanes * sizeof(float);
-constexpr ptrdiff_t kPanelRows = kPanelTiles * kLanes;
 static_assert(kLanes >= 4 && kLanes <= kMaxLanes && !HWY_HAVE_SCALABLE);
 
 constexpr bool kManyRegisters = HWY_REGISTERS >= 32;
@@ -84,23 +81,6 @@ template <size_t kBytes>
 HWY_INLINE void prefetch(const void* start) {
   HWY_UNROLL(64)
   for (size_t offset = 0; offset < kBytes; offset += 64) hwy::Prefetch(static_cast<const std::byte*>(start) + offset);
-}
-
-// Where each row of a tile starts in the file.
-inline std::array<const std::byte*, kLanes> source_rows(const Matrix& matrix, int64_t first_row) {
-  std::array<const std::byte*, kLanes> rows{};
-  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = matrix.row(std::min(first_row + lane, matrix.rows - 1));
-  return rows;
-}
-
-HWY_INLINE void start_from_bias(const PanelProduct& product) {
-  for (size_t row = 0; row < kPanelRows; row += kLanes) {
-    const Floats bias =
-        row < product.bias.size() ? load_up_to(&product.bias[row], product.bias.size() - row) : hn::Zero(kFloats);
-    for (int token = 0; token < product.tokens; ++token) {
-      hn::StoreU(bias, kFloats, product.sums + token * kPanelRows + row);
-    }
-  }
 }
 
 }  // namespace quern::cpu::HWY_NAMESPACE

@@ -1,5 +1,10 @@
 quern_test(cpu
-  SOURCES executor_test.cc kernels_test.cc system_test.cc
+  SOURCES
+    executor_test.cc kernels_test.cc system_test.cc
+
+    attention_kernels_test.cc
+
+    row_kernels_test.cc
   USES quern_cpu quern_gguf quern_test_support)
 
 # The conformance suite itself takes the fastest instruction set. These run it on the slower ones too.

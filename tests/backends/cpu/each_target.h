@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/targets.h"
 
 namespace quern::test {
 
@@ -22,13 +22,13 @@ class OnEachTarget : public testing::TestWithParam<std::string> {
 
  protected:
   void SetUp() override {
-    for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
-      if (kernels->name == GetParam()) kernels_ = kernels;
+    const std::vector targets = cpu::supported_targets();
+    if (std::ranges::count(targets, GetParam(), cpu::name_of) == 0) {
+      GTEST_SKIP() << "this processor doesn't run " << GetParam();
     }
-    if (kernels_ == nullptr) GTEST_SKIP() << "this processor doesn't run " << GetParam();
   }
 
-  const cpu::Kernels* kernels_ = nullptr;
+  static cpu::Target target() { return cpu::target_named(GetParam()); }
 };
 
 }  // namespace quern::test

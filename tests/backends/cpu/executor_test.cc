@@ -4,6 +4,7 @@
 
 #include "backends/cpu/cpu_executor.h"
 #include "backends/cpu/each_target.h"
+#include "backends/cpu/layout.h"
 #include "quern/error.h"
 #include "support/random_plan.h"
 
@@ -48,7 +49,7 @@ std::vector<float> logits_of(Executor& executor, int piece) {
 class CpuExecutor : public OnEachTarget {
  protected:
   static std::unique_ptr<Executor> compile(const Plan& plan, int threads) {
-    return cpu::compile(plan, {.kv_pages = kPages, .threads = threads}, GetParam());
+    return cpu::compile(plan, {.kv_pages = kPages, .threads = threads}, target());
   }
 };
 
@@ -72,10 +73,10 @@ TEST_P(CpuExecutor, KeepsNoHoldOnThePlansStorageAndLeavesItIntact) {
 
 INSTANTIATE_TEST_SUITE_P(, CpuExecutor, OnEachTarget::all(), OnEachTarget::label);
 
-TEST(CpuTargets, EndWithThePortableOne) { EXPECT_EQ(cpu::instruction_sets().back(), "portable"); }
+TEST(CpuTargets, EndWithThePortableOne) { EXPECT_EQ(cpu::supported_targets().back(), cpu::Target::kPortable); }
 
 TEST(CpuTargets, AnUnknownOneIsRefusedWithTheChoices) {
-  EXPECT_THAT([] { cpu::compile(small_plan(), {}, "mmx"); },
+  EXPECT_THAT([] { cpu::target_named("mmx"); },
               testing::ThrowsMessage<Error>(testing::ContainsRegex("'mmx'.*portable")));
 }
 

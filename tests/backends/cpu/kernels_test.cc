@@ -1,11 +1,11 @@
 #include <gmock/gmock.h>
 
-#include <array>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "backends/cpu/each_target.h"
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
 #include "support/random_weights.h"
 
@@ -79,14 +79,16 @@ Floats rounded_by_blocks(Floats inputs, int block) {
 
 class CpuKernels : public OnEachTarget {
  protected:
+  static const cpu::Kernels& kernels() { return cpu::kernels_for(target()); }
+
   // Calls check(matrix, panel) for each format, with rows of one block and rows that end inside a chunk if they can.
   template <class Check>
   void for_each_matrix(const Check& check) {
     for (const FormatInfo& format : all_formats()) {
       for (const int columns : {format.block_weights, cpu::round_up(601, format.block_weights)}) {
         SCOPED_TRACE(testing::Message() << format.name << " with " << columns << " columns");
-        const Matrix matrix = random_.matrix(format.format, kernels_->panel_rows, columns, 1);
-        check(matrix, PackedPanel(*kernels_, matrix));
+        const Matrix matrix = random_.matrix(format.format, kernels().panel_rows, columns, 1);
+        check(matrix, PackedPanel(kernels(), matrix));
       }
     }
   }
@@ -98,8 +100,8 @@ TEST_P(CpuKernels, PackWithoutLossOrGrowth) {
   for_each_matrix([&](const Matrix& matrix, const PackedPanel& panel) {
     // Group scales are kept in whole words, and IQ4_XS has one and a half.
     const int padding = matrix.format == IQ4_XS::kFormat ? 2 : 0;
-    EXPECT_EQ(kernels_->for_format(matrix.format).block_bytes,
-              kernels_->tile_rows * (format_info(matrix.format).block_bytes + padding));
+    EXPECT_EQ(kernels().for_format(matrix.format).block_bytes,
+              kernels().tile_rows * (format_info(matrix.format).block_bytes + padding));
     for (int row = 0; row < matrix.rows; ++row) ASSERT_EQ(panel.row(row), exact_row(matrix, row)) << "row " << row;
   });
 }
@@ -123,13 +125,13 @@ TEST_P(CpuKernels, RoundInputsMoreFinelyThanByBlocks) {
   constexpr int kColumns = 1024;
   for (const FormatInfo& format : all_formats()) {
     if (format.block_weights == 1) continue;
-    const Matrix matrix = random_.matrix(format.format, kernels_->panel_rows, kColumns, 1);
+    const Matrix matrix = random_.matrix(format.format, kernels().panel_rows, kColumns, 1);
     // Products of two numbers have the long tail that a model's activations have.
     Floats inputs = random_.vector(kTokens * kColumns, 0, 1);
     const Floats factors = random_.vector(kTokens * kColumns, 0, 1);
     std::transform(inputs.begin(), inputs.end(), factors.begin(), inputs.begin(), std::multiplies());
     const Floats rounded = rounded_by_blocks(inputs, format.block_weights);
-    const Floats sums = PackedPanel(*kernels_, matrix).times(inputs);
+    const Floats sums = PackedPanel(kernels(), matrix).times(inputs);
     double ours = 0;
     double usual = 0;
     for (int row = 0; row < matrix.rows; ++row) {
@@ -166,7 +168,7 @@ TEST_P(CpuKernels, KeepTheLargestIntegerSumsInRange) {
       const double bound = 1e-5 * std::sqrt(exact_dot(weights, weights.data()) * kColumns);
       for (const float input : {1.0F, -1.0F}) {
         const Floats inputs(kColumns, input);
-        EXPECT_NEAR(PackedPanel(*kernels_, matrix).times(inputs)[0], exact_dot(weights, inputs.data()), bound)
+        EXPECT_NEAR(PackedPanel(kernels(), matrix).times(inputs)[0], exact_dot(weights, inputs.data()), bound)
             << format.name << " of bytes " << byte << " times " << input;
       }
     }
@@ -185,47 +187,6 @@ TEST_P(CpuKernels, GiveFiniteSumsForSubnormalInputs) {
   for_each_matrix([&](const Matrix& matrix, const PackedPanel& panel) {
     EXPECT_THAT(panel.times(Floats(matrix.columns, 1e-42F)), testing::Each(testing::FloatNear(0, 1e-30F)));
   });
-}
-
-TEST_P(CpuKernels, ActivateToFloatPrecision) {
-  Floats inputs{-3e38F, -1e20F, 1e20F, 3e38F};
-  while (inputs.size() < 4096) inputs.push_back(static_cast<float>(inputs.size()) / 20 - 102);
-  Floats silu = inputs;
-  Floats gelu = inputs;
-  kernels_->activate(Activation::kSilu, silu, nullptr);
-  kernels_->activate(Activation::kGelu, gelu, nullptr);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const double x = inputs[i];
-    const double bound = 5e-7 * std::abs(x);
-    ASSERT_NEAR(silu[i], x / (1 + std::exp(-x)), bound) << x;
-    ASSERT_NEAR(gelu[i], x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))), bound) << x;
-  }
-}
-
-TEST_P(CpuKernels, SteerKeysToScoreBetterAsHalves) {
-  constexpr int kSize = 72;
-  const auto squared_error = [&](const Floats& key, const Floats& stored, const Floats& query) {
-    std::array<Half, cpu::round_up(kSize, cpu::kMaxLanes)> halves{};
-    kernels_->to_halves(stored, halves.data());
-    double error = 0;
-    for (int i = 0; i < kSize; ++i) error += query[i] * (halves[i].value() - key[i]);
-    return error * error;
-  };
-  std::array<double, 2> own{}, unrelated{};  // without steering, and with it
-  for (int trial = 0; trial < 500; ++trial) {
-    Floats key = random_.vector(kSize, 0, 1);
-    for (const int outlier : {3, 40, 71}) key[outlier] *= 20;
-    const Floats query = random_.vector(kSize, 0, 1);
-    const Floats other = random_.vector(kSize, 0, 1);
-    std::array stored{key, key};
-    kernels_->steer_key(stored[1], query);
-    for (const int i : {0, 1}) {
-      own[i] += squared_error(key, stored[i], query);
-      unrelated[i] += squared_error(key, stored[i], other);
-    }
-  }
-  EXPECT_LT(own[1], own[0] / 4);
-  EXPECT_LT(unrelated[1], unrelated[0] * 1.25);
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, OnEachTarget::all(), OnEachTarget::label);

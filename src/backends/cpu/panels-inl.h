@@ -1,0 +1,51 @@
+// What the products of all formats share.
+#if defined(QUERN_CPU_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUERN_CPU_PANELS_INL_H
+#undef QUERN_CPU_PANELS_INL_H
+#else
+#define QUERN_CPU_PANELS_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quern::cpu::HWY_NAMESPACE {
+
+constexpr ptrdiff_t kPanelRows = kPanelTiles * kLanes;
+
+// Where each row of a tile starts in the file.
+inline std::array<const std::byte*, kLanes> source_rows(const Matrix& matrix, int64_t first_row) {
+  std::array<const std::byte*, kLanes> rows{};
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = matrix.row(std::min(first_row + lane, matrix.rows - 1));
+  return rows;
+}
+
+HWY_INLINE void start_from_bias(const PanelProduct& product) {
+  for (size_t row = 0; row < kPanelRows; row += kLanes) {
+    const Floats bias =
+        row < product.bias.size() ? load_up_to(&product.bias[row], product.bias.size() - row) : hn::Zero(kFloats);
+    for (int token = 0; token < product.tokens; ++token) {
+      hn::StoreU(bias, kFloats, product.sums + token * kPanelRows + row);
+    }
+  }
+}
+
+inline void deliver(const float* sums, std::span<float* const> outputs, int64_t first, int count, bool add) {
+  for (float* output : outputs) {
+    for (int i = 0; i < count; i += kLanes) {
+      float* target = output + first + i;
+      const Floats sum = load_floats(sums + i);
+      store_up_to(add ? hn::Add(load_up_to(target, count - i), sum) : sum, target, count - i);
+    }
+    sums += kPanelRows;
+  }
+}
+
+}  // namespace quern::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
