@@ -3,7 +3,7 @@ quern_library(cuda
     cuda_executor.cc decode.cu device_model.cc pack.cu prefill_chain.cc prefill_product.cu product_operations.cc
     runtime.cc timeline.cc weight_schedule.cc
 
-    attention_operations.cc prefill_attention.cu
+    attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
 
     launch.cc row_operations.cc sampler.cu token_rows.cu
   USES quern_formats CUDA::cudart_static)

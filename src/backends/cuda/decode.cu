@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/cuda/decode_attention.cuh"
+#include "backends/cuda/attention/decode_attention.cuh"
 #include "backends/cuda/decode_product.cuh"
 #include "backends/cuda/shared_ring.cuh"
 

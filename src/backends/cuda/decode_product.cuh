@@ -128,7 +128,7 @@ class DecodeProduct {
 #pragma unroll
     for (int i = 0; i < kFetches; ++i, tile += step) {
       if (i > 0 && tile >= end) break;
-      float4 slabs[2] = {values[2 * i], values[2 * i + 1]};
+      float4 slabs[2] = {input.untagged(values[2 * i]), input.untagged(values[2 * i + 1])};
       if constexpr (kHasRmsNorm) {
         const float total = lanes_sum(sum_of_squares(slabs[0]) + sum_of_squares(slabs[1]));
         slabs[0] = times(slabs[0], gains[2 * i]), slabs[1] = times(slabs[1], gains[2 * i + 1]);
@@ -153,7 +153,7 @@ class DecodeProduct {
 #pragma unroll
       for (int slab = 0; slab < 2; ++slab) {
         const int column = tile * kTileColumns + slab * kSlabColumns + 4 * lane_index();
-        slabs[slab] = normalized(column < product_.columns ? load(column) : float4{}, row,
+        slabs[slab] = normalized(column < product_.columns ? input.untagged(load(column)) : float4{}, row,
                                  load_four(norm.gain, column, 1), load_four(norm.bias, column, 0));
       }
       store_staged(slabs, staged(tile - first, token));

@@ -56,8 +56,8 @@ class ModelBuilder {
     const size_t cache_elements = static_cast<size_t>(kv_pages_) * step.kv_heads * 2 * kPageTokens * padded_head_size;
     const Attention attention{
         .cache = arena_.zeros<half>(cache_elements),
-        .query_norm = step.query_norm ? upload(*step.query_norm) : DeviceNorm{},
-        .key_norm = step.key_norm ? upload(*step.key_norm) : DeviceNorm{},
+        .query_norm = upload(step.query_norm),
+        .key_norm = upload(step.key_norm),
         .heads = step.heads,
         .kv_heads = step.kv_heads,
         .head_size = step.head_size,
@@ -104,6 +104,10 @@ class ModelBuilder {
   DeviceNorm upload(const Norm& norm) {
     const size_t padded = round_up(norm.gain.size(), kTileColumns);
     return {arena_.upload(norm.gain, padded), arena_.upload(norm.bias, padded), norm.kind, norm.epsilon};
+  }
+
+  HeadNorm upload(const std::optional<Norm>& norm) {
+    return norm ? HeadNorm{upload(*norm).gain, norm->epsilon} : HeadNorm{};
   }
 
   // Steps with the same frequencies share a token's rotations. A frequency of 0 leaves a pair as it is.

@@ -30,20 +30,12 @@ struct ProductOutput {
   float operand_scale;
 };
 
-// Up to kAttentionRows consecutive rows of one sequence's queries, numbered token * group + head in the group.
-struct AttentionTask {
-  int first_token, tokens;  // the sequence's, in the batch
-  int first_row;
-};
-constexpr int kAttentionRows = 192;
-
 struct Embeddings {
   PackedMatrix tokens, positions;  // `positions` has no tiles if there is no such table
   const double* frequencies;       // one for each of a token's rotations
 };
 
 void prepare_product_kernel(const Queue& queue);
-void prepare_attention_kernel(const Queue& queue);
 
 // Fills the batch's residual stream and rotations.
 void embed(const Queue& queue, const Embeddings& embeddings, const Batch& batch);
@@ -51,10 +43,5 @@ void embed(const Queue& queue, const Embeddings& embeddings, const Batch& batch)
 void normalize(const Queue& queue, const Product& product, const Batch& batch, const int* rows, int tokens,
                Operands output);
 void multiply(const Queue& queue, const Product& product, Operands input, int tokens, const ProductOutput& output);
-// Writes keys and values to the cache, and queries as [token][head][padded head size].
-void prepare_heads(const Queue& queue, const Attention& attention, const Batch& batch, const float* input, int stride,
-                   half* queries);
-void attend(const Queue& queue, const Attention& attention, const Batch& batch, std::span<const AttentionTask> tasks,
-            const half* queries, Operands output);
 
 }  // namespace quern::cuda

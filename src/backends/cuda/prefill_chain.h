@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/attention/prefill_attention.h"
 #include "backends/cuda/device_model.h"
 
 namespace quern::cuda {

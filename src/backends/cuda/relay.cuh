@@ -2,7 +2,8 @@
 //
 // The low byte of each float names the stage that wrote it, and a reader polls the data itself. That takes one trip
 // to L2, where a barrier takes three, and a warp waits only for the values that it reads. Each word vouches for
-// itself, so no fence is needed. The tag disturbs a value by under 2^-15, on its way to being rounded to f16.
+// itself, so no fence is needed. Readers clear the byte, which disturbs a value by under 2^-15, on its way to being
+// rounded to f16. So results don't depend on the tags, and other kernels get the same bits by clearing it too.
 //
 // Stages take turns over three buffers. By the time that stage s + 2 can write, every result of stage s has been
 // read, so nobody still waits for the input of stage s that it overwrites. That needs every block that reads an
@@ -22,6 +23,9 @@ struct Relay {
   uint32_t mask;  // 0 for plain floats, which an earlier kernel wrote or a later one reads
 
   __device__ float* at(int token, int column) const { return data + token * stride + column; }
+
+  __device__ float untagged(float value) const { return __uint_as_float(__float_as_uint(value) & ~mask); }
+  __device__ float4 untagged(float4 v) const { return {untagged(v.x), untagged(v.y), untagged(v.z), untagged(v.w)}; }
 
   __device__ float tagged(float value) const {
     return __uint_as_float((__float_as_uint(value) & ~mask) | (tag & mask));
@@ -64,13 +68,14 @@ struct Relay {
     return staleness(v.x) | staleness(v.y) | staleness(v.z) | staleness(v.w);
   }
 
-  // Repeats attempt(fresh) until all that the warp's lanes passed through fresh() was this stage's.
+  // Repeats attempt(fresh) until all that the warp's lanes passed through fresh() was this stage's. That clears
+  // the tags.
   template <class Attempt>
   __device__ void await(Attempt attempt) const {
     uint32_t stale;
     do {
       stale = 0;
-      attempt([&](auto values) { return stale |= staleness(values), values; });
+      attempt([&](auto values) { return stale |= staleness(values), untagged(values); });
     } while (__any_sync(kAllLanes, stale));
   }
 };

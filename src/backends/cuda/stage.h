@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 #include <vector_types.h>
 
+#include "backends/cuda/attention/attention_stage.h"
 #include "backends/executor.h"
 
 namespace quern::cuda {
@@ -14,7 +15,6 @@ constexpr int kTileRows = 16;
 constexpr int kTilePairs = kTileRows / 2;
 constexpr int kTileColumns = 256;
 constexpr int kSlabColumns = 128;
-constexpr int kMaxHeadSize = 128;
 
 template <class T>
 QUERN_PORTABLE constexpr T divide_up(T value, int divisor) {
@@ -86,16 +86,6 @@ struct Product {
   float input_scale;  // the power of two that fits prefill's inputs into f16
   Epilogue epilogue;
   Activation activation;
-};
-
-struct Attention {
-  half* cache;  // laid out by cache_row() in heads.cuh
-  DeviceNorm query_norm, key_norm;
-  int heads, kv_heads, head_size;
-  int padded_head_size;         // 64 or 128
-  int key_start, value_start;   // in the input; queries start at 0
-  int rope_start, split_pairs;  // in a token's rotations; how many pairs are half-split rather than adjacent
-  float log2_scale;             // of the scores, for exp2
 };
 
 struct Stage {

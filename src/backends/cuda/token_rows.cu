@@ -1,5 +1,5 @@
-// The kernels that work on each token alone: embedding, norms and the way into the KV cache.
-#include "backends/cuda/heads.cuh"
+// The kernels that work on each token alone: embedding and norms.
+#include "backends/cuda/layers.cuh"
 #include "backends/cuda/prefill.h"
 #include "backends/cuda/tile.cuh"
 
@@ -105,33 +105,6 @@ __global__ void __launch_bounds__(kThreads) normalize_tokens(const __grid_consta
   }
 }
 
-template <int kHeadSize>
-__global__ void __launch_bounds__(kThreads)
-    prepare_token_heads(const __grid_constant__ Attention attention, const Batch batch, const float* input, int stride,
-                        half* queries) {
-  const int token = blockIdx.x;
-  const TokenSlot slot = batch.slots[token];
-  const int page = batch.pages[slot.first_page + slot.position / kPageTokens], row = slot.position % kPageTokens;
-  for (int index = warp_index(); index < attention.heads + 2 * attention.kv_heads; index += kWarps) {
-    const int kv_index = index - attention.heads;
-    const HeadKind kind = kv_index < 0 ? HeadKind::kQuery : kv_index % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
-    Head<kHeadSize> head(attention, batch, token, kind, kv_index < 0 ? index : kv_index / 2);
-    head.load([&](int column) { return __ldg(input + static_cast<size_t>(token) * stride + column); });
-    head.normalize_and_rotate();
-    if (kind == HeadKind::kQuery) {
-      head.store(queries + (static_cast<size_t>(token) * attention.heads + index) * kHeadSize);
-      continue;
-    }
-    head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, row), kCacheRunStride);
-    if (kind != HeadKind::kValue || !slot.is_last) continue;
-    // Attention multiplies the rest of the page by zero, which wouldn't cancel a NaN that its last user left.
-    head.load([](int) { return 0.F; });
-    for (int unused = row + 1; unused < kPageTokens; ++unused) {
-      head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, unused), kCacheRunStride);
-    }
-  }
-}
-
 }  // namespace
 
 void embed(const Queue& queue, const Embeddings& embeddings, const Batch& batch) {
@@ -145,14 +118,6 @@ void normalize(const Queue& queue, const Product& product, const Batch& batch, c
   normalize_tokens<<<divide_up(tokens, kBlockTokens), kThreads, 0, queue.stream()>>>(product, batch, rows, tokens,
                                                                                      output);
   check(cudaGetLastError(), "launching a norm");
-}
-
-void prepare_heads(const Queue& queue, const Attention& attention, const Batch& batch, const float* input, int stride,
-                   half* queries) {
-  visit_head_size(attention.padded_head_size, [&](auto size) {
-    prepare_token_heads<size><<<batch.tokens, kThreads, 0, queue.stream()>>>(attention, batch, input, stride, queries);
-  });
-  check(cudaGetLastError(), "launching the cache update");
 }
 
 }  // namespace quern::cuda

@@ -67,7 +67,7 @@ class Head {
     if (has_norm_) {
       float squares = 0;
       for (const float2 v : values_) squares += v.x * v.x + v.y * v.y;
-      factor = inverse_deviation(lanes_sum(squares), attention_.head_size, norm_);
+      factor = inverse_deviation(lanes_sum(squares), attention_.head_size, DeviceNorm{.epsilon = norm_.epsilon});
     }
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
@@ -90,7 +90,7 @@ class Head {
   }
 
   const Attention& attention_;
-  const DeviceNorm& norm_;
+  const HeadNorm& norm_;
   bool has_norm_;
   int start_, split_pairs_;
   float2 rotation_[kLanePairs], gain_[kLanePairs], values_[kLanePairs];

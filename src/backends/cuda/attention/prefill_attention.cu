@@ -1,7 +1,8 @@
 // Causal attention for many queries, with an online softmax. A block takes the query heads of one KV head together,
 // so that each page of the cache is read once for all of them.
-#include "backends/cuda/heads.cuh"
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/attention/prefill_attention.h"
+
+#include "backends/cuda/attention/heads.cuh"
 #include "backends/cuda/shared_ring.cuh"
 #include "backends/cuda/warpgroup.cuh"
 

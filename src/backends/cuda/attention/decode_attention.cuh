@@ -2,8 +2,8 @@
 // sequence's context. How a context is split depends on its own length alone.
 #pragma once
 
+#include "backends/cuda/attention/heads.cuh"
 #include "backends/cuda/decode_block.cuh"
-#include "backends/cuda/heads.cuh"
 
 namespace quern::cuda {
 
@@ -309,7 +309,7 @@ class DecodeAttention {
     }
     Partial total;
     // The highest score is an exponent, so it must be exact as it is sent.
-    total.absorb(parts, splits().tagged(total.highest_with(parts)));
+    total.absorb(parts, splits().untagged(total.highest_with(parts)));
     if (count == 1) return send(token, head, total);
     const int column = partial_column(split, head);
     if (4 * lane_index() < kHeadSize) splits().send(token, column + lane_element(), total.values);

@@ -1,0 +1,48 @@
+// The way into the KV cache.
+#include "backends/cuda/attention/heads.cuh"
+#include "backends/cuda/attention/prefill_attention.h"
+
+namespace quern::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kThreads)
+    prepare_token_heads(const __grid_constant__ Attention attention, const Batch batch, const float* input, int stride,
+                        half* queries) {
+  const int token = blockIdx.x;
+  const TokenSlot slot = batch.slots[token];
+  const int page = batch.pages[slot.first_page + slot.position / kPageTokens], row = slot.position % kPageTokens;
+  for (int index = warp_index(); index < attention.heads + 2 * attention.kv_heads; index += kWarps) {
+    const int kv_index = index - attention.heads;
+    const HeadKind kind = kv_index < 0 ? HeadKind::kQuery : kv_index % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
+    Head<kHeadSize> head(attention, batch, token, kind, kv_index < 0 ? index : kv_index / 2);
+    head.load([&](int column) { return __ldg(input + static_cast<size_t>(token) * stride + column); });
+    head.normalize_and_rotate();
+    if (kind == HeadKind::kQuery) {
+      head.store(queries + (static_cast<size_t>(token) * attention.heads + index) * kHeadSize);
+      continue;
+    }
+    head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, row), kCacheRunStride);
+    if (kind != HeadKind::kValue || !slot.is_last) continue;
+    // Attention multiplies the rest of the page by zero, which wouldn't cancel a NaN that its last user left.
+    head.load([](int) { return 0.F; });
+    for (int unused = row + 1; unused < kPageTokens; ++unused) {
+      head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, unused), kCacheRunStride);
+    }
+  }
+}
+
+}  // namespace
+
+void prepare_heads(const Queue& queue, const Attention& attention, const Batch& batch, const float* input, int stride,
+                   half* queries) {
+  visit_head_size(attention.padded_head_size, [&](auto size) {
+    prepare_token_heads<size><<<batch.tokens, kThreads, 0, queue.stream()>>>(attention, batch, input, stride, queries);
+  });
+  check(cudaGetLastError(), "launching the cache update");
+}
+
+}  // namespace quern::cuda
