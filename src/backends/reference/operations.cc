@@ -1,6 +1,7 @@
 #include "backends/reference/operations.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -8,14 +9,14 @@
 namespace quern::reference {
 namespace {
 
+double bias_at(const std::vector<float>& bias, size_t i) { return bias.empty() ? 0 : bias[i]; }
+
+}  // namespace
+
 // Unlike inner_product, transform_reduce may overlap its additions.
 double dot(std::span<const double> a, std::span<const double> b) {
   return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0);
 }
-
-double bias_at(const std::vector<float>& bias, size_t i) { return bias.empty() ? 0 : bias[i]; }
-
-}  // namespace
 
 void add(std::span<double> sum, std::span<const double> term) {
   for (size_t i = 0; i < sum.size(); ++i) sum[i] += term[i];
@@ -38,17 +39,22 @@ std::vector<Vector> project(const Projection& projection, std::span<const Vector
   return results;
 }
 
-void normalize(const Norm& norm, std::span<double> x) {
+void standardize(NormKind kind, double epsilon, std::span<double> x) {
   const auto size = static_cast<double>(x.size());
-  if (norm.kind == NormKind::kLayer) {
+  if (kind == NormKind::kLayer) {
     const double mean = std::reduce(x.begin(), x.end()) / size;
     for (double& element : x) element -= mean;
   }
-  const double spread = std::sqrt(dot(x, x) / size + norm.epsilon);
-  for (size_t i = 0; i < x.size(); ++i) x[i] = x[i] / spread * norm.gain[i] + bias_at(norm.bias, i);
+  const double spread = std::sqrt(dot(x, x) / size + epsilon);
+  for (double& element : x) element /= spread;
 }
 
-void rotate(const Rope& rope, int position, std::span<double> head) {
+void normalize(const Norm& norm, std::span<double> x) {
+  standardize(norm.kind, norm.epsilon, x);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = x[i] * norm.gain[i] + bias_at(norm.bias, i);
+}
+
+void rotate(const Rope& rope, double position, std::span<double> head) {
   const size_t pairs = rope.frequencies.size();
   const bool adjacent = rope.layout == RopeLayout::kAdjacent;
   for (size_t i = 0; i < pairs; ++i) {
@@ -66,19 +72,36 @@ double activate(Activation activation, double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
+double alibi_slope(double max_bias, int64_t head, int64_t heads) {
+  const auto whole = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(heads)));
+  const int64_t half_steps = head < whole ? 2 * (head + 1) : 2 * (head - whole) + 1;
+  return std::exp2(-max_bias * static_cast<double>(half_steps) / static_cast<double>(2 * whole));
+}
+
+void softmax(std::span<double> scores) {
+  if (std::ranges::all_of(scores, [](double score) { return score == -INFINITY; })) {
+    std::ranges::fill(scores, 0);
+    return;
+  }
+  const double highest = std::ranges::max(scores);
+  for (double& score : scores) score = std::exp(score - highest);
+  const double total = std::reduce(scores.begin(), scores.end());
+  for (double& score : scores) score /= total;
+}
+
+Vector mix_values(std::span<const KeyValue> visible, std::span<const double> weights, size_t head_size) {
+  Vector sum(head_size);
+  for (size_t i = 0; i < visible.size(); ++i) {
+    for (size_t j = 0; j < head_size; ++j) sum[j] += weights[i] * visible[i].value[j];
+  }
+  return sum;
+}
+
 Vector attend(std::span<const double> query, std::span<const KeyValue> visible, double scale) {
   Vector scores(visible.size());
   for (size_t i = 0; i < visible.size(); ++i) scores[i] = scale * dot(query, visible[i].key);
-  const double highest = *std::max_element(scores.begin(), scores.end());
-  double total = 0;
-  Vector mean(query.size());
-  for (size_t i = 0; i < visible.size(); ++i) {
-    const double weight = std::exp(scores[i] - highest);
-    total += weight;
-    for (size_t j = 0; j < mean.size(); ++j) mean[j] += weight * visible[i].value[j];
-  }
-  for (double& element : mean) element /= total;
-  return mean;
+  softmax(scores);
+  return mix_values(visible, scores, query.size());
 }
 
 }  // namespace quern::reference
