@@ -23,7 +23,7 @@ include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-foreach(folder formats gguf backends models text engine cli)
+foreach(folder formats gguf backends operations models text engine cli)
   add_subdirectory(src/${folder})
 endforeach()
 

@@ -2,7 +2,8 @@
 //
 // - All tensors of a call are on one device, which does the work. They have any strides, and may be empty.
 // - Numbers are F32, F16 or BF16 in any mix, and are computed in F32. Ids and positions are I32 or I64.
-// - An output may be the very view that an input of its shape is, except in products. No other overlap is allowed.
+// - An output may be the very view that an input of its shape is, except in products and top_k, and except for an
+//   input among the options. No other overlap is allowed.
 // - Bad arguments throw quern::Error before anything is written. A GPU can't report an id that is out of range without
 //   waiting, so there the results that depend on it are NaN, and no memory outside the views is touched.
 #pragma once
@@ -31,7 +32,7 @@ struct Yarn {
   int64_t original_context = 0;
   float beta_fast = 32;
   float beta_slow = 1;
-  std::optional<float> magnitude;  // of the rotation; 1 + ln(scaling) / 10 if absent
+  std::optional<float> magnitude;  // of the rotation; 1 + ln(max(scaling, 1)) / 10 if absent
   bool whole_pairs = true;         // the blend starts and ends at whole pairs
 };
 
