@@ -17,9 +17,7 @@ find_library(UNISTRING_LIBRARY unistring REQUIRED)
 add_library(unistring SHARED IMPORTED)
 file(REAL_PATH ${UNISTRING_LIBRARY} unistring_file)
 set_target_properties(unistring PROPERTIES IMPORTED_LOCATION ${unistring_file})
-if(QUERN_TESTS)
-  find_package(GTest REQUIRED)
-endif()
+find_package(GTest REQUIRED)
 
 # The rest are in .deps if scripts/setup.sh had a conda client. If not, they are fetched.
 list(APPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/.deps)

@@ -11,6 +11,7 @@
 #include "backends/cuda/cuda_executor.h"
 #include "backends/operations.h"
 #include "backends/reference/reference_executor.h"
+#include "backends/workbench.h"
 #include "quern/error.h"
 
 namespace quern {
@@ -59,6 +60,22 @@ std::optional<std::string> lack_of_memory(Device device, const Plan& plan) {
 
 void require_usable(Device device, const Plan* plan) {
   if (const auto reason = obstacle(device, plan)) throw Error(fmt::format("{}: {}", to_string(device), *reason));
+}
+
+DeviceChoice choose(std::optional<Device> wanted, const Plan* plan) {
+  if (wanted) {
+    require_usable(*wanted, plan);
+    return {*wanted};
+  }
+  std::vector<std::string> reasons;
+  for (int index = 0; index < gpu_count(); ++index) {
+    const Device gpu{DeviceKind::kCuda, index};
+    auto reason = obstacle(gpu, plan);
+    if (!reason && plan != nullptr) reason = lack_of_memory(gpu, *plan);
+    if (!reason) return {gpu};
+    reasons.push_back(fmt::format("{}: {}", describe(gpu), *reason));
+  }
+  return {Device{DeviceKind::kCpu}, fmt::format("{}", fmt::join(reasons, "; "))};
 }
 
 }  // namespace
@@ -118,21 +135,8 @@ size_t weight_bytes(const Plan& plan) {
   return bytes;
 }
 
-DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan) {
-  if (wanted) {
-    require_usable(*wanted, &plan);
-    return {*wanted};
-  }
-  std::vector<std::string> reasons;
-  for (int index = 0; index < gpu_count(); ++index) {
-    const Device gpu{DeviceKind::kCuda, index};
-    auto reason = obstacle(gpu, &plan);
-    if (!reason) reason = lack_of_memory(gpu, plan);
-    if (!reason) return {gpu};
-    reasons.push_back(fmt::format("{}: {}", describe(gpu), *reason));
-  }
-  return {Device{DeviceKind::kCpu}, fmt::format("{}", fmt::join(reasons, "; "))};
-}
+DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan) { return choose(wanted, &plan); }
+DeviceChoice choose_device(std::optional<Device> wanted) { return choose(wanted, nullptr); }
 
 Operations operations_of(Device device) {
   if (device.kind == DeviceKind::kCpu)
@@ -144,6 +148,14 @@ Operations operations_of(Device device) {
     if constexpr (kHasCuda) return {cuda::row_operations(), cuda::product_operations(), cuda::attention_operations()};
   }
   return {reference::row_operations(), reference::product_operations(), reference::attention_operations()};
+}
+
+std::unique_ptr<Workbench> open_workbench(Device device, int threads) {
+  require_usable(device, nullptr);
+  if constexpr (kHasCuda) {
+    if (device.kind == DeviceKind::kCuda) return cuda::open_workbench(device);
+  }
+  return cpu::open_workbench(threads);
 }
 
 std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Device device) {

@@ -29,6 +29,8 @@ struct DeviceChoice {
 // The wanted device, or an error that names its obstacle. With none wanted, the first GPU that can run the plan and
 // hold its weights, or else the CPU.
 DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan);
+// The same for stand-alone operations.
+DeviceChoice choose_device(std::optional<Device> wanted);
 
 // Throws if the device has an obstacle.
 std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Device device);

@@ -36,6 +36,14 @@ struct BenchArguments {
 };
 void bench(const BenchArguments& arguments);
 
+struct SelftestArguments {
+  std::string device = "auto";
+  std::vector<std::string> wanted, unwanted;
+  uint64_t seed = 0;
+  std::optional<int> cases;
+};
+void selftest(const SelftestArguments& arguments);
+
 struct LogitsArguments {
   ModelArguments model;
   std::vector<Token> tokens;

@@ -54,10 +54,18 @@ void add_source(CLI::App& command, std::string& source) {
   command.add_option("MODEL", source, "A GGUF file, a folder of safetensors, or a Hugging Face name")->required();
 }
 
+void add_device(CLI::App& command, std::string& device) {
+  command.add_option("--device", device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
+      ->each(check_device);
+}
+
+CLI::Option* add_list(CLI::App& command, const std::string& name, auto& values, const std::string& help) {
+  return command.add_option(name, values, help)->delimiter(',')->allow_extra_args(false)->default_str("");
+}
+
 void add_model(CLI::App& command, ModelArguments& model) {
   add_source(command, model.source);
-  command.add_option("--device", model.device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
-      ->each(check_device);
+  add_device(command, model.device);
   add_count(command, "--threads", model.threads, 0, "CPU threads; 0 picks", kMaxThreads);
 }
 
@@ -116,15 +124,20 @@ void add_bench(CLI::App& app, BenchArguments& arguments) {
   });
 }
 
+void add_selftest(CLI::App& app, SelftestArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("selftest", "Check a device's kernels against the reference");
+  add_device(command, arguments.device);
+  add_list(command, "--filter", arguments.wanted, "Run only tests with one of these in their names, such as rope,Q4_K");
+  add_list(command, "--skip", arguments.unwanted, "Leave out tests with one of these in their names");
+  command.add_option("--seed", arguments.seed, "The number of each test's first case")->transform(decimal());
+  add_count(command, "--cases", arguments.cases, 1, "Cases of each test that has many, in place of its own number");
+  command.callback([&arguments] { selftest(arguments); });
+}
+
 void add_logits(CLI::App& app, LogitsArguments& arguments) {
   CLI::App& command = *app.add_subcommand("logits", "Write the logits of each position to a NumPy file");
   add_model(command, arguments.model);
-  command.add_option("--tokens", arguments.tokens, "Token ids, such as 1,2,3")
-      ->required()
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->transform(decimal())
-      ->default_str("");
+  add_list(command, "--tokens", arguments.tokens, "Token ids, such as 1,2,3")->required()->transform(decimal());
   command.add_option("--output", arguments.output, "The .npy file to write")->required();
   command.add_flag("--step", arguments.step, "Feed one token at a time, through the decode path");
   command.callback([&arguments] { logits(arguments); });
@@ -163,12 +176,14 @@ int run_command_line(int argc, char** argv) {
   app.require_subcommand(0, 1);
   RunArguments run_arguments;
   BenchArguments bench_arguments;
+  SelftestArguments selftest_arguments;
   LogitsArguments logits_arguments;
   TokenizeArguments tokenize_arguments;
   PerplexityArguments perplexity_arguments;
   InspectArguments inspect_arguments;
   add_run(app, run_arguments);
   add_bench(app, bench_arguments);
+  add_selftest(app, selftest_arguments);
   add_logits(app, logits_arguments);
   add_tokenize(app, tokenize_arguments);
   add_perplexity(app, perplexity_arguments);

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "backends/trial.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "quern/error.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "backends/host_sampler.h"
 #include "backends/trial.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

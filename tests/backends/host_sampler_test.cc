@@ -7,7 +7,7 @@
 #include <functional>
 #include <numeric>
 
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern::test {
 namespace {

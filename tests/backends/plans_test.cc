@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "backends/trial.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

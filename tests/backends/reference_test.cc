@@ -6,7 +6,7 @@
 
 #include "backends/reference/operations.h"
 #include "backends/trial.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

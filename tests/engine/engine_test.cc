@@ -9,7 +9,7 @@
 
 #include "engine/capacity.h"
 #include "quern/error.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern {
 namespace {

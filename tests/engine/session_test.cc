@@ -6,7 +6,7 @@
 
 #include "gguf/model_file.h"
 #include "quern/error.h"
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern {
 namespace {

@@ -10,7 +10,7 @@
 #include <set>
 
 #include "quern/error.h"
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern::test {
 namespace {

@@ -6,6 +6,8 @@ quern_library(cuda
     attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
 
     launch.cc row_operations.cc sampler.cu token_rows.cu
+
+    workbench.cc
   USES quern_formats CUDA::cudart_static)
 target_include_directories(quern_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
 target_compile_options(quern_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)

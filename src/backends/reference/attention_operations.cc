@@ -62,6 +62,10 @@ int64_t of_sequence(const ConstTensor& numbers, int64_t sequence) {
   return static_cast<int64_t>(load(numbers, {0, 0, 0, sequence}));
 }
 
+int64_t first_visible(const AttentionOptions& options, int64_t position) {
+  return options.window > 0 ? std::max<int64_t>(position - options.window + 1, 0) : 0;
+}
+
 // `cached` has the positions from 0 on that the sequence has, and that the mask covers.
 void attend_one(const AttentionCall& call, const Extents& row, std::span<const KeyValue> cached) {
   const AttentionOptions& options = call.options;
@@ -72,12 +76,11 @@ void attend_one(const AttentionCall& call, const Extents& row, std::span<const K
 
   std::vector<KeyValue> visible;
   Vector scores;
-  for (int64_t key = 0; key < std::ssize(cached); ++key) {
-    const int64_t distance = position - key;
-    if ((options.causal && distance < 0) || (options.window > 0 && distance >= options.window)) continue;
+  const int64_t end = options.causal ? std::min<int64_t>(std::ssize(cached), position + 1) : std::ssize(cached);
+  for (int64_t key = first_visible(options, position); key < end; ++key) {
     double score = options.scale.value_or(1) * dot(query, cached[key].key);
     if (options.soft_cap != 0) score = options.soft_cap * std::tanh(score / options.soft_cap);
-    score -= slope * static_cast<double>(std::abs(distance));
+    score -= slope * static_cast<double>(std::abs(position - key));
     if (options.mask) score += load(*options.mask, {sequence, head, token, key});
     visible.push_back(cached[key]);
     scores.push_back(score);
@@ -96,11 +99,10 @@ void attend_group(const AttentionCall& call, int64_t sequence, int64_t kv_head) 
   if (options.causal) end = std::min(end, start + tokens);
   if (options.mask) end = std::min(end, options.mask->shape[3]);
 
-  // Pages that no query sees needn't be valid.
-  const int64_t first = options.window > 0 ? std::max<int64_t>(start - options.window + 1, 0) : 0;
   std::vector<std::array<Vector, kParts>> rows(end);
   std::vector<KeyValue> cached(end);
-  for (int64_t position = first; position < end; ++position) {
+  // Pages that no query sees needn't be valid.
+  for (int64_t position = first_visible(options, start); position < end; ++position) {
     for (const Part part : {kKey, kValue}) {
       rows[position][part] =
           read_row(call.cache, cache_row(call.cache, call.sequences, sequence, position, kv_head, part));

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/each_target.h"
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern::test {
 namespace {

@@ -6,7 +6,7 @@
 #include "backends/cpu/each_target.h"
 #include "backends/cpu/layout.h"
 #include "quern/error.h"
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {

@@ -7,7 +7,7 @@
 #include "backends/cpu/each_target.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/plan.h"
-#include "support/random_weights.h"
+#include "selftest/random_weights.h"
 
 namespace quern::test {
 

@@ -1,6 +1,4 @@
-#include "support/random_weights.h"
-
-#include <hwy/base.h>
+#include "selftest/random_weights.h"
 
 #include <algorithm>
 #include <array>
@@ -9,14 +7,13 @@
 #include <cstring>
 
 #include "backends/draw.h"
+#include "formats/quantize.h"
 
 namespace quern::test {
 namespace {
 
 constexpr size_t kGuardBytes = 1024;
 constexpr std::byte kNanByte{0xff};  // a run of these is a NaN in every float format
-
-Half to_half(float value) { return {hwy::BitCastScalar<uint16_t>(hwy::F16FromF32(value))}; }
 
 void set_weight(F32& block, float value) { block.weight = value; }
 void set_weight(F16& block, float value) { block.weight = to_half(value); }

@@ -1,4 +1,4 @@
-#include "support/random_plan.h"
+#include "selftest/random_plan.h"
 
 #include <cmath>
 

@@ -1,0 +1,146 @@
+// GoogleTest runs the tests and cuts them into shards. The report is ours.
+#include "selftest/selftest.h"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "backends/devices.h"
+#include "quern/error.h"
+#include "selftest/operations/properties.h"
+
+namespace quern::test {
+namespace {
+
+using Print = std::function<void(std::string_view)>;
+
+Settings current;
+
+// Of the group of tests in progress.
+struct Tally {
+  int cases = 0;
+  double share_of_tolerance = 0;
+} tally;
+
+std::string command_for(std::string_view test, uint64_t seed) {
+  return fmt::format("quern selftest --device {} --filter {} --seed {}", to_string(current.device), test, seed);
+}
+
+class PropertyTest : public testing::Test {
+ public:
+  PropertyTest(const Property& property, Workbench& workbench) : property_(property), workbench_(workbench) {}
+
+  void TestBody() override {
+    const std::string name = property_.operation + "." + property_.name;
+    const int count = property_.cases == 1 ? 1 : current.cases.value_or(property_.cases);
+    for (int i = 0; i < count; ++i) {
+      Case test(workbench_, current.device, name, current.seed + i);
+      try {
+        property_.check(test);
+      } catch (const Skipped& skipped) {
+        GTEST_SKIP() << skipped.what();
+      } catch (const std::exception& error) {
+        GTEST_MESSAGE_AT_(nullptr, 0,
+                          fmt::format("{}\n{}repeat: {} --cases 1", error.what(), test.description(),
+                                      command_for(name, test.number()))
+                              .c_str(),
+                          testing::TestPartResult::kFatalFailure);
+        return;
+      }
+      ++tally.cases;
+      tally.share_of_tolerance = std::max(tally.share_of_tolerance, test.share_of_tolerance());
+    }
+  }
+
+ private:
+  const Property& property_;
+  Workbench& workbench_;
+};
+
+std::string indented(std::string_view text) {
+  std::string lines = "    ";
+  for (const char letter : text) lines += letter == '\n' ? "\n    " : std::string(1, letter);
+  return lines + '\n';
+}
+
+class Report : public testing::EmptyTestEventListener {
+ public:
+  explicit Report(const Print& print) : print_(print) {}
+
+  void OnTestIterationStart(const testing::UnitTest& all, int /*iteration*/) override {
+    if (all.test_to_run_count() > 0) {
+      print_(fmt::format("{}, seed {}\n", describe(current.device), current.seed));
+      print_(fmt::format(kRow, "", "passed", "failed", "skipped", "cases", "of tolerance", "seconds"));
+    }
+  }
+
+  void OnTestEnd(const testing::TestInfo& test) override {
+    const testing::TestResult& result = *test.result();
+    if (result.Passed()) return;
+    const std::string name = fmt::format("{}.{}", test.test_suite_name(), test.name());
+    const testing::TestPartResult& first = result.GetTestPartResult(0);
+    if (result.Skipped()) return print_(fmt::format("skipped {}: {}\n", name, first.message()));
+    std::string text = first.message();
+    if (!text.ends_with("--cases 1")) text += "\nrepeat: " + command_for(name, current.seed);
+    print_(fmt::format("FAILED {}\n{}", name, indented(text)));
+  }
+
+  void OnTestSuiteEnd(const testing::TestSuite& group) override {
+    const bool is_measured = tally.share_of_tolerance > 0;
+    print_(fmt::format(kRow, group.name(), group.successful_test_count(), group.failed_test_count(),
+                       group.skipped_test_count(), tally.cases > 0 ? std::to_string(tally.cases) : "",
+                       is_measured ? fmt::format("{:.0f}%", 100 * tally.share_of_tolerance) : "",
+                       fmt::format("{:.1f}", static_cast<double>(group.elapsed_time()) / 1e3)));
+    tally = {};
+  }
+
+  void OnTestIterationEnd(const testing::UnitTest& all, int /*iteration*/) override {
+    if (all.test_to_run_count() == 0) return;
+    print_(fmt::format("{} passed, {} failed and {} skipped in {:.1f} s\n", all.successful_test_count(),
+                       all.failed_test_count(), all.skipped_test_count(),
+                       static_cast<double>(all.elapsed_time()) / 1e3));
+  }
+
+ private:
+  static constexpr std::string_view kRow = "{:<16}{:>7}{:>8}{:>9}{:>7}{:>14}{:>9}\n";
+
+  const Print& print_;
+};
+
+std::string filter_of(const Settings& settings) {
+  std::string filter = fmt::format("*{}*", fmt::join(settings.wanted, "*:*"));
+  if (!settings.unwanted.empty()) filter += fmt::format("-*{}*", fmt::join(settings.unwanted, "*:*"));
+  return filter;
+}
+
+}  // namespace
+
+const Settings& settings() { return current; }
+
+bool run_suite(const Settings& settings, const Print& print) {
+  current = settings;
+  const std::unique_ptr<Workbench> workbench = open_workbench(settings.device);
+  std::vector<Property> properties;
+  for (const auto add : {add_block_properties, add_product_properties, add_attention_properties, add_row_properties,
+                         add_element_properties}) {
+    add(properties);
+  }
+  for (const Property& property : properties) {
+    testing::RegisterTest(property.operation.c_str(), property.name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                          [&] { return new PropertyTest(property, *workbench); });
+  }
+
+  testing::InitGoogleTest();
+  GTEST_FLAG_SET(filter, filter_of(settings));
+  testing::UnitTest& all = *testing::UnitTest::GetInstance();
+  delete all.listeners().Release(all.listeners().default_result_printer());
+  all.listeners().Append(new Report(print));
+  const bool passed = all.Run() == 0;
+  if (all.reportable_test_count() == 0 && std::getenv("GTEST_TOTAL_SHARDS") == nullptr) {
+    throw Error(fmt::format("no test has a name like '{}'", filter_of(settings)));
+  }
+  return passed;
+}
+
+}  // namespace quern::test
