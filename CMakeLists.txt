@@ -23,7 +23,7 @@ include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-foreach(folder formats gguf backends operations models text engine selftest cli)
+foreach(folder formats gguf backends operations models text engine selftest benchmark cli)
   add_subdirectory(src/${folder})
 endforeach()
 

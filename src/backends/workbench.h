@@ -1,5 +1,4 @@
-// What the conformance suite and the benchmark need of a device, and a user of the operations brings along: memory and
-// a stream.
+// What the conformance suite and the benchmark need of a device: memory, a stream, a clock and its limits.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +24,12 @@ class Workbench {
   // Gives a function that runs the work, waits for it, and tells the seconds that it took. On a GPU that replays a
   // graph, so the work must all go on stream() and never wait.
   virtual std::function<double()> record(std::function<void()> work) = 0;
+
+  // These three run the device at its limits. Sizes are multiples of a MiB.
+  virtual void stream_copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  virtual void stream_read(const std::byte* from, size_t bytes) = 0;
+  // Does what products with float or quantized weights are made of, and tells how many additions and multiplications.
+  virtual double multiply(bool is_quantized) = 0;
 };
 
 // Throws if the device has an obstacle.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "benchmark/benchmark.h"
 #include "quern/session.h"
 
 namespace quern::cli {
@@ -35,6 +36,8 @@ struct BenchArguments {
   bool json = false;
 };
 void bench(const BenchArguments& arguments);
+// Takes the device, the threads and the form of the report from `arguments`.
+void bench_operations(const BenchArguments& arguments, const benchmark::Selection& selection);
 
 struct SelftestArguments {
   std::string device = "auto";

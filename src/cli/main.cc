@@ -106,8 +106,36 @@ void add_run(CLI::App& app, RunArguments& arguments) {
   command.callback([&arguments] { run(arguments); });
 }
 
-void add_bench(CLI::App& app, BenchArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("bench", "Measure prefill and decode speed");
+CLI::Option* add_operations(CLI::App& command, benchmark::Selection& selection) {
+  CLI::Option* ops = command.add_flag("--ops")->description("Time each operation and format, in place of a MODEL");
+  const CLI::Validator positive = CLI::Range(1, std::numeric_limits<int>::max()).description("");
+  for (CLI::Option* option :
+       {add_list(command, "--filter", selection.wanted, "Time only rows with one of these in their names"),
+        add_list(command, "--tokens", selection.tokens, "Of products")->transform(decimal())->check(positive),
+        add_list(command, "--shape", selection.shape, "Of matmul's weights")
+            ->delimiter('x')
+            ->type_name("ROWSxCOLUMNS")
+            ->transform(decimal())
+            ->check(positive)}) {
+    option->needs(ops)->group("Operations");
+  }
+  return ops->group("Operations");
+}
+
+void check_operations(const CLI::App& command, const benchmark::Selection& selection) {
+  for (const CLI::Option* option : command.parse_order()) {
+    const std::string name = option->get_name();
+    if (option->get_group() != "Operations" && name != "--device" && name != "--threads" && name != "--json") {
+      throw CLI::ExcludesError("--ops", name);
+    }
+  }
+  if (!selection.shape.empty() && selection.shape.size() != 2) {
+    throw CLI::ValidationError("--shape", "give it as ROWSxCOLUMNS, such as 14336x4096");
+  }
+}
+
+void add_bench(CLI::App& app, BenchArguments& arguments, benchmark::Selection& selection) {
+  CLI::App& command = *app.add_subcommand("bench", "Measure prefill and decode speed, or that of each operation");
   add_model(command, arguments.model);
   add_count(command, "--prompt", arguments.prompt, 0, "Tokens to prefill in each sequence");
   add_count(command, "--generate", arguments.generate, 0, "Tokens to decode after the prompt");
@@ -116,7 +144,14 @@ void add_bench(CLI::App& app, BenchArguments& arguments) {
   add_count(command, "--repeat", arguments.repeat, 1, "Timed runs, of which the median counts");
   command.add_flag("--json", arguments.json, "Print one JSON object");
   add_sampling(command, arguments.sampling);
-  command.callback([&arguments] {
+  const CLI::Option* model = command.get_option("MODEL")->required(false);
+  const CLI::Option* ops = add_operations(command, selection);
+  command.callback([&command, &arguments, &selection, model, ops] {
+    if (*ops) {
+      check_operations(command, selection);
+      return bench_operations(arguments, selection);
+    }
+    if (!*model) throw CLI::RequiredError("MODEL or --ops");
     if (arguments.prompt == 0 && arguments.generate == 0) {
       throw CLI::ValidationError("--prompt and --generate are both 0, so there is nothing to measure");
     }
@@ -176,13 +211,14 @@ int run_command_line(int argc, char** argv) {
   app.require_subcommand(0, 1);
   RunArguments run_arguments;
   BenchArguments bench_arguments;
+  benchmark::Selection selection;
   SelftestArguments selftest_arguments;
   LogitsArguments logits_arguments;
   TokenizeArguments tokenize_arguments;
   PerplexityArguments perplexity_arguments;
   InspectArguments inspect_arguments;
   add_run(app, run_arguments);
-  add_bench(app, bench_arguments);
+  add_bench(app, bench_arguments, selection);
   add_selftest(app, selftest_arguments);
   add_logits(app, logits_arguments);
   add_tokenize(app, tokenize_arguments);

@@ -7,7 +7,7 @@ quern_library(cpu
 
     convert.cc row_operations.cc rows/row_kernels.cc
 
-    workbench.cc
+    peak_kernels.cc workbench.cc
   USES quern_formats quern_host_sampler hwy::hwy Threads::Threads)
 # Kernels agree to the bit only if the compiler fuses no multiplication and addition on its own.
 target_compile_options(quern_cpu PRIVATE -ffp-contract=off)

@@ -2,8 +2,11 @@
 
 #include <chrono>
 #include <cstring>
+#include <limits>
 
 #include "backends/cpu/memory.h"
+#include "backends/cpu/peak_kernels.h"
+#include "backends/cpu/shared_pool.h"
 
 namespace quern::cpu {
 namespace {
@@ -30,7 +33,32 @@ class HostWorkbench final : public Workbench {
     };
   }
 
+  void stream_copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    share(bytes, [&](size_t first, size_t count) { std::memcpy(to + first, from + first, count); });
+  }
+
+  void stream_read(const std::byte* from, size_t bytes) override {
+    share(bytes, [&](size_t first, size_t count) { peak_kernels_for(chosen_target()).read(from + first, count); });
+  }
+
+  double multiply(bool is_quantized) override {
+    const PeakKernels& kernels = peak_kernels_for(chosen_target());
+    const SharedPool pool(stream(), std::numeric_limits<int64_t>::max());
+    std::atomic<int64_t> operations = 0;
+    pool->for_each(16 * pool->threads(), [&](int64_t /*task*/, int /*thread*/) {
+      operations += (is_quantized ? kernels.multiply_bytes : kernels.multiply_floats)();
+    });
+    return static_cast<double>(operations);
+  }
+
  private:
+  // Gives each thread a run of whole pages.
+  void share(size_t bytes, const std::function<void(size_t first, size_t count)>& work) const {
+    const SharedPool pool(stream(), static_cast<int64_t>(bytes));
+    const auto start = [&](int64_t task) { return bytes / kPeakReadBytes * task / pool->threads() * kPeakReadBytes; };
+    pool->for_each(pool->threads(), [&](int64_t task, int) { work(start(task), start(task + 1) - start(task)); });
+  }
+
   int threads_;
 };
 

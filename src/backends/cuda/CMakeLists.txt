@@ -7,7 +7,7 @@ quern_library(cuda
 
     launch.cc row_operations.cc sampler.cu token_rows.cu
 
-    workbench.cc
+    peak_kernels.cu workbench.cc
   USES quern_formats CUDA::cudart_static)
 target_include_directories(quern_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
 target_compile_options(quern_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)

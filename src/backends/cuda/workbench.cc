@@ -1,6 +1,7 @@
 #include "backends/workbench.h"
 
 #include "backends/cuda/launch.h"
+#include "backends/cuda/peak_kernels.h"
 
 namespace quern::cuda {
 namespace {
@@ -44,6 +45,10 @@ class CudaWorkbench final : public Workbench {
       return milliseconds / 1e3;
     };
   }
+
+  void stream_copy(std::byte* to, const std::byte* from, size_t bytes) override { sweep(launch_, to, from, bytes); }
+  void stream_read(const std::byte* from, size_t bytes) override { sweep(launch_, nullptr, from, bytes); }
+  double multiply(bool /*is_quantized*/) override { return saturate_tensor_cores(launch_); }
 
  private:
   std::shared_ptr<CUgraphExec_st> capture(const std::function<void()>& work) {
