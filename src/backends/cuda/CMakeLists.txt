@@ -1,11 +1,12 @@
 quern_library(cuda
   SOURCES
-    cuda_executor.cc decode.cu device_model.cc pack.cu prefill_chain.cc prefill_product.cu product_operations.cc
-    runtime.cc timeline.cc weight_schedule.cc
+    cuda_executor.cc decode.cu device_model.cc embedding.cu prefill_chain.cc runtime.cc timeline.cc weight_schedule.cc
+    products/narrow_product.cu products/operands.cu products/prefill_product.cu products/product_operations.cc
+    products/sort_by_expert.cu products/wide_caller.cu products/wide_product.cu tiles/pack.cu
 
     attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
 
-    launch.cc row_operations.cc sampler.cu token_rows.cu
+    launch.cc row_operations.cc sampler.cu
 
     peak_kernels.cu workbench.cc
   USES quern_formats CUDA::cudart_static)

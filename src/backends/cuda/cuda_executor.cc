@@ -39,7 +39,7 @@ class CudaExecutor final : public Executor {
  public:
   CudaExecutor(const Plan& plan, const ExecutorOptions& options, int device)
       : queue_(device),
-        arena_(queue_),
+        arena_(queue_.stream()),
         max_tokens_(static_cast<int>(std::clamp<int64_t>(int64_t{options.kv_pages} * kPageTokens, 1, kMaxStepTokens))),
         model_(upload_model(plan, options.kv_pages, queue_, arena_)),
         batch_(allocate_batch()),
@@ -58,17 +58,17 @@ class CudaExecutor final : public Executor {
 
   // A sequence's own length picks its kernels, so its results don't depend on the rest of the batch.
   void step(std::span<SequenceStep> batch) override {
-    queue_.activate();
+    const Launch launch({DeviceKind::kCuda, queue_.device()}, {queue_.stream()});
     group_.clear();
     for (SequenceStep& sequence : batch) {
       if (sequence.tokens.size() == 1) group_.push_back(&sequence);
-      if (group_.size() == kMaxDecodeTokens) run_group(true);
+      if (group_.size() == kMaxDecodeTokens) run_group(launch, true);
     }
-    run_group(true);
+    run_group(launch, true);
     for (SequenceStep& sequence : batch) {
       if (sequence.tokens.size() > 1) group_.push_back(&sequence);
     }
-    run_group(false);
+    run_group(launch, false);
   }
 
  private:
@@ -114,7 +114,7 @@ class CudaExecutor final : public Executor {
     request.seen.insert(request.seen.end(), draw.seen.begin(), draw.seen.end());
   }
 
-  void run_group(bool is_decode) {
+  void run_group(const Launch& launch, bool is_decode) {
     if (group_.empty()) return;
     request_.clear();
     for (size_t i = 0; i < group_.size(); ++i) add_to_request(*group_[i], answer(i), is_decode);
@@ -124,11 +124,11 @@ class CudaExecutor final : public Executor {
         queue_, request_.slots, request_.pages, request_.tasks, request_.rows, request_.draws, request_.seen);
     batch_.tokens = static_cast<int>(request_.slots.size());
 
-    embed(queue_, model_.embeddings, batch_);
+    embed(launch, model_.embeddings, batch_);
     if (is_decode) {
       decode();
     } else {
-      prefill({tasks, request_.tasks.size()}, {rows, request_.rows.size()});
+      prefill(launch, {tasks, request_.tasks.size()}, {rows, request_.rows.size()});
     }
     for (size_t i = 0; i < group_.size(); ++i) {
       if (group_[i]->draw) group_[i]->drawn = *answer(i);
@@ -145,11 +145,11 @@ class CudaExecutor final : public Executor {
     if (timeline_ != nullptr) write_timeline(timeline_path_, timeline_, model_.stages, queue_.multiprocessors());
   }
 
-  void prefill(std::span<const AttentionTask> tasks, std::span<const int> rows) {
-    prefill_.run(batch_, tasks);
+  void prefill(const Launch& launch, std::span<const AttentionTask> tasks, std::span<const int> rows) {
+    prefill_.run(launch, batch_, tasks);
     for (size_t first = 0; first < rows.size(); first += kLogitRows) {
       const size_t end = std::min(first + kLogitRows, rows.size());
-      prefill_.write_logits(batch_, rows.subspan(first, end - first), sampler_.logits, sampler_.stride);
+      prefill_.write_logits(launch, batch_, rows.subspan(first, end - first), sampler_.logits, sampler_.stride);
       deliver(first, end);
     }
     queue_.wait();

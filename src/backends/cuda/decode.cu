@@ -16,7 +16,7 @@ namespace {
 constexpr int kThreads = kWorkerThreads + 4 * kWarpSize;
 constexpr int kStageSlots = 8;
 
-// The ring's bytes follow, and then the scratch space of whichever stage is running.
+// The ring's bytes follow, then the codebooks, and then the scratch space of whichever stage is running.
 struct Shared {
   SharedRing<kStageSlots> stage_ring;
   DecodeStage stages[kStageSlots];
@@ -31,11 +31,12 @@ __device__ void copy_stages(const DecodeArguments& arguments, Shared& shared) {
   }
 }
 
-__device__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
+__device__ __forceinline__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
   uint32_t chunk = 0;
   for (int index = 0; index < arguments.stage_count; ++index) {
     const DecodeStage& stage = shared.stages[shared.stage_ring.acquire(index)];
-    const Worker worker{arguments, stage, index, warp, shared.weights.bytes() + arguments.ring_bytes};
+    const Worker worker{arguments, stage, index, warp,
+                        shared.weights.bytes() + arguments.ring_bytes + arguments.codebooks.bytes};
     if (uniform(stage.is_attention)) {
       visit_head_size(uniform(stage.attention.padded_head_size),
                       [&](auto size) { DecodeAttention<size>(worker).run(); });
@@ -53,6 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ De
   if (threadIdx.x == 0) shared.stage_ring.initialize(kWorkerWarps);
   if (threadIdx.x == kWarpSize) shared.weights.initialize();
   cutlass::arch::fence_view_async_shared();
+  copy_codebooks(arguments.codebooks, shared.weights.bytes() + arguments.ring_bytes);
   __syncthreads();
 
   if (const int warp = warp_index(); warp >= kWorkerWarps) {
@@ -74,22 +76,12 @@ void shape_for(int tokens, DecodeArguments& arguments) {
   arguments.traversal.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
 }
 
-int relay_width(const std::vector<Stage>& stages) {
-  int width = 0;
-  for (size_t i = 0; i < stages.size(); ++i) {
-    const bool reads_heads = stages[i].is_attention;
-    const PackedMatrix& matrix = stages[reads_heads ? i - 1 : i].product.matrix;
-    width = std::max(width, reads_heads ? matrix.row_tiles * kTileRows : matrix.column_tiles * kTileColumns);
-  }
-  return width;
-}
-
 }  // namespace
 
 DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<Stage>& stages, const Batch& batch,
                            float* logits, int logits_stride)
     : queue_(queue), arena_(arena) {
-  const int width = relay_width(stages), blocks = queue.multiprocessors();
+  const int width = widest_results(stages), blocks = queue.multiprocessors();
   arguments_.traversal.blocks = blocks;
   relays_stride_ = kRelayBuffers * width;
   relays_ = arena.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
@@ -108,6 +100,7 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
     } else {
       stage.most_tiles = divide_up(stage.product.matrix.row_tiles, blocks);
       matrices_.push_back(stage.product.matrix);
+      arguments_.codebooks = stage.product.matrix.codebooks;  // those of all earlier matrices come first
     }
     for (int tokens = 1; tokens <= kMaxDecodeTokens; tokens *= 2) {
       shape_for(tokens, arguments_);
@@ -128,7 +121,7 @@ void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) 
   std::copy(slots.begin(), slots.end(), arguments_.slots);
   shape_for(batch.tokens, arguments_);
   Shape& shape = shapes_[arguments_.token_bits];
-  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - shape.scratch_bytes;
+  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - arguments_.codebooks.bytes - shape.scratch_bytes;
   if (shape.copies == nullptr) {
     const WeightSchedule schedule = schedule_weights(matrices_, arguments_.traversal, arguments_.ring_bytes);
     shape.copies = arena_.upload(schedule.copies);

@@ -30,6 +30,7 @@ struct DecodeArguments {
   const ChunkCopy* copies;  // a WeightSchedule
   int copies_stride;
   int ring_bytes;
+  Codebooks codebooks;
   int token_bits;  // the batch has at most 2^token_bits tokens
   Traversal traversal;
 };

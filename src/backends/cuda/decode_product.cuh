@@ -1,11 +1,9 @@
-// A product stage of the decode kernel. Column tile c adds to partial sum c % 16, in order, and the partial sums are
-// added in order too. So a token's result doesn't depend on how many other tokens there are.
+// A product stage of the decode kernel. Each warp has one of the partial sums (stage.h).
 #pragma once
 
 #include <algorithm>
 
-#include "backends/cuda/layers.cuh"
-#include "backends/cuda/tile.cuh"
+#include "backends/cuda/products/staged_tile.cuh"
 #include "backends/cuda/weight_ring.cuh"
 
 namespace quern::cuda {
@@ -13,13 +11,7 @@ namespace quern::cuda {
 // A warp fetches this many column tiles of one token at once, since each fetch is a slow trip to a busy L2.
 constexpr int kWarpFetches = 4;
 
-// One token's column tile as f16, times the power of two that fits it there.
-struct StagedInput {
-  uint4 runs[8][4];                         // for each place in a quad
-  alignas(8) half means[4][kTileQuarters];  // the same
-  float unscale;
-  uint4 padding;  // against bank conflicts
-};
+static_assert(kWorkerWarps == kPartialSums);
 
 // Of one row tile and token, padded against bank conflicts.
 using PartialSums = float2[kWorkerWarps + 1][kTilePairs];
@@ -52,7 +44,7 @@ class DecodeProduct {
         column_tiles_(uniform(product_.matrix.column_tiles)),
         tokens_(arguments_.batch.tokens) {}
 
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
     const int sweep_tiles = gridDim.x << arguments_.traversal.sweep_bits;
     // Only the first blocks have a tile in the last row of blocks.
     int rows = uniform(worker_.stage.most_tiles);
@@ -73,32 +65,8 @@ class DecodeProduct {
   __device__ float* squares(int token) const {
     return reinterpret_cast<float*>(worker_.scratch + layout_.squares) + token * column_tiles_;
   }
-  __device__ bool has_norm(NormKind kind) const { return product_.norm.gain != nullptr && product_.norm.kind == kind; }
 
-  __device__ static void store_staged(const float4 (&values)[2], StagedInput& staged) {
-    float largest = 0;
-#pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
-      const float4 v = values[slab];
-      largest = fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
-    }
-    // The largest value lands just under 2^15.
-    const uint32_t exponent = max(__reduce_max_sync(kAllLanes, __float_as_uint(largest)) >> 23, 32U);
-    const float scale = __uint_as_float((127 + 127 + 14 - exponent) << 23);
-    if (lane_index() == 0) staged.unscale = __uint_as_float((exponent - 14) << 23);
-#pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
-      const float4 v = values[slab];
-      const float sum = lanes_sum<4>((v.x + v.y) + (v.z + v.w));
-      if (place_in_quad() == 0) staged.means[lane_index() / 8][2 * slab + quad_index() % 2] = sum * (scale / 16);
-      uint4& run = staged.runs[slab * 4 + lane_index() % 8 / 2][lane_index() / 8];
-      reinterpret_cast<uint2*>(&run)[lane_index() % 2] = {round_pair(v.x * scale, v.y * scale),
-                                                          round_pair(v.z * scale, v.w * scale)};
-    }
-  }
-
-  // Stages tiles `tile`, `tile + step` and so on, of those from `first` to `end`. An RMS norm's factor is applied to
-  // the sums instead.
+  // Stages tiles `tile`, `tile + step` and so on, of those from `first` to `end`.
   template <int kFetches, bool kHasRmsNorm>
   __device__ void stage_tiles(int token, int first, int end, int tile, int step) const {
     const Relay input = worker_.stage.input;
@@ -128,35 +96,34 @@ class DecodeProduct {
 #pragma unroll
     for (int i = 0; i < kFetches; ++i, tile += step) {
       if (i > 0 && tile >= end) break;
-      float4 slabs[2] = {input.untagged(values[2 * i]), input.untagged(values[2 * i + 1])};
+      TileInputs slabs = {input.untagged(values[2 * i]), input.untagged(values[2 * i + 1])};
       if constexpr (kHasRmsNorm) {
-        const float total = lanes_sum(sum_of_squares(slabs[0]) + sum_of_squares(slabs[1]));
-        slabs[0] = times(slabs[0], gains[2 * i]), slabs[1] = times(slabs[1], gains[2 * i + 1]);
+        const float total = apply_gain(slabs, gains[2 * i], gains[2 * i + 1]);
         if (lane_index() == 0) squares(token)[tile] = total;
       }
-      store_staged(slabs, staged(tile - first, token));
+      staged(tile - first, token).store(ScaledInputs(slabs));
     }
   }
 
-  // A layer norm needs the whole row first.
-  __device__ void stage_layer_norm(int token, int first, int end, int tile, int step) const {
+  // For a layer norm, which needs the whole row first, and for gates.
+  __device__ void stage_finished(int token, int first, int end, int tile, int step) const {
     const Relay input = worker_.stage.input;
-    const DeviceNorm& norm = product_.norm;
-    const auto load = [&](int column) { return Relay::peek_four(input.at(token, column)); };
-    RowStatistics row;
-    input.await([&](auto fresh) {
-      row = measure_row(norm, product_.columns, WholeWarp{}, [&](int column) { return fresh(load(column)); });
-    });
+    const auto awaited = [&](auto use) {
+      input.await(
+          [&](auto fresh) { use([&](int column) { return fresh(Relay::peek_four(input.at(token, column))); }); });
+    };
+    RowStatistics row{};
+    if (!product_.gates_input)
+      awaited([&](auto load) { row = measure_row(product_.norm, product_.columns, WholeWarp{}, load); });
 #pragma unroll 1
     for (; tile < end; tile += step) {
-      float4 slabs[2];
+      TileInputs slabs;
+      awaited([&](auto load) {
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const int column = tile * kTileColumns + slab * kSlabColumns + 4 * lane_index();
-        slabs[slab] = normalized(column < product_.columns ? input.untagged(load(column)) : float4{}, row,
-                                 load_four(norm.gain, column, 1), load_four(norm.bias, column, 0));
-      }
-      store_staged(slabs, staged(tile - first, token));
+        for (int slab = 0; slab < 2; ++slab)
+          slabs[slab] = finished_inputs(product_, row, input_column(tile, slab), load);
+      });
+      staged(tile - first, token).store(ScaledInputs(slabs));
     }
   }
 
@@ -171,65 +138,23 @@ class DecodeProduct {
         stage_tiles<kWarpFetches, has_rms_norm>(token, first, end, tile, step);
       }
     };
-    if (uniform(has_norm(NormKind::kRms))) {
+    if (uniform(product_.has_norm(NormKind::kRms))) {
       stage_with(std::true_type{});
-    } else if (uniform(product_.norm.gain == nullptr)) {
+    } else if (uniform(product_.takes_tiles_alone())) {
       stage_with(std::false_type{});
     } else {
-      stage_layer_norm(token, first, end, tile, step);
-    }
-  }
-
-  // A staged column tile as the second operand of mma.
-  struct Operand {
-    uint4 runs[8];
-    uint2 means;
-    float unscale[2];  // for the two tokens whose sums this lane gets
-  };
-
-  __device__ Operand read_operand(int tile) const {
-    Operand operand;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) operand.runs[i] = staged(tile, min(quad_index(), tokens_ - 1)).runs[i][place_in_quad()];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) operand.unscale[i] = staged(tile, min(2 * place_in_quad() + i, tokens_ - 1)).unscale;
-    operand.means =
-        *reinterpret_cast<const uint2*>(staged(tile, min(quad_index(), tokens_ - 1)).means[place_in_quad()]);
-    return operand;
-  }
-
-  // Adds a tile to the lane's totals, for its pair of rows and its two tokens.
-  template <class Block>
-  __device__ static void multiply(const std::byte* tile, const Operand& operand, float2 (&totals)[2]) {
-    float sums[4] = {};
-    unrolled<kTileQuarters>([&](auto quarter) {
-      QuarterFragments weights;
-      read_quarter<Block, quarter, CentredOffsets::kLeftOut>(tile, weights);
-#pragma unroll
-      for (int step = 0; step < kQuarterSteps; ++step) {
-        const uint4& run = operand.runs[quarter * 2 + step / 2];
-        mma(sums, weights[step], word_of(run, step % 2 * 2), word_of(run, step % 2 * 2 + 1));
-      }
-    });
-    if constexpr (TileLayout<Block>::kIsCentred) {
-      uint32_t offsets[4];
-      read_centred_offsets<Block>(tile, offsets);
-      mma(sums, offsets, operand.means.x, operand.means.y);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      totals[i] = {fmaf(sums[i], operand.unscale[i], totals[i].x), fmaf(sums[2 + i], operand.unscale[i], totals[i].y)};
+      stage_finished(token, first, end, tile, step);
     }
   }
 
   // Each team takes half of the band's columns. If there is only one half, each takes every other row of it.
-  __device__ void multiply_band(int first_row, int end_row, int first, int end, int first_staged) {
+  __device__ __forceinline__ void multiply_band(int first_row, int end_row, int first, int end, int first_staged) {
     const int team = worker_.warp >> 3, member = worker_.warp & (kTeamWarps - 1);
     static_assert(kTeamWarps == 1 << 3);
     const bool is_wide = end - first > kTeamWarps;
     const int tile = first + (is_wide ? worker_.warp : member), row_step = is_wide ? 1 : 2, row = is_wide ? 0 : team;
     if (!is_wide && first != first_staged) Worker::sync();  // the second team takes over sums of the first
-    const Operand operand = read_operand(min(tile, end - 1) - first_staged);
+    const StagedOperand operand(&staged(min(tile, end - 1) - first_staged, 0), tokens_);
     float2* sums = &partial_sums(row)[2 * place_in_quad()][tile & (kWorkerWarps - 1)][quad_index()];
     constexpr int kTokenStride = sizeof(PartialSums) / sizeof(float2);
     const int sums_step = row_step * tokens_ * kTokenStride, tile_step = row_step * gridDim.x;
@@ -240,7 +165,8 @@ class DecodeProduct {
     for (int row_tile = first_row + row * gridDim.x; row_tile < end_row;) {
       const MatrixPart& part = product_.matrix.part_of(row_tile);
       const int part_end = uniform(min(end_row, part.end_row_tile));
-      visit_tile_format(uniform(part.format), [&]<class Block>(std::type_identity<Block>) {
+      visit_tile_format(uniform(part.format), [&]<class Block>(std::type_identity<Block>) QUERN_INLINE {
+        const std::byte* codebook = ring_.bytes() + arguments_.ring_bytes + uniform(part.codebook_at);
 #pragma unroll 1
         do {
           float2 totals[2] = {};
@@ -249,7 +175,7 @@ class DecodeProduct {
             if (has_token[i] && tile >= kWorkerWarps) totals[i] = sums[i * kTokenStride];
           }
           const std::byte* tiles = ring_.acquire(chunk);
-          if (tile < end) multiply<Block>(tiles + member * TileLayout<Block>::kBytes, operand, totals);
+          if (tile < end) operand.multiply<Block>({tiles + member * TileLayout<Block>::kBytes, codebook}, totals);
           ring_.release(chunk);
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -262,29 +188,26 @@ class DecodeProduct {
   }
 
   __device__ float2 total_of(int row, int token, int pair) const {
-    float2 total{};
-    const auto add_team = [&](int team) {
+    float2 sums[kPartialSums] = {};
+    const auto load_team = [&](int team) QUERN_INLINE {
 #pragma unroll
-      for (int member = 0; member < kTeamWarps; ++member) {
-        const float2 sums = partial_sums(row)[token][team * kTeamWarps + member][pair];
-        total = {total.x + sums.x, total.y + sums.y};
-      }
+      for (int i = team * kTeamWarps; i < (team + 1) * kTeamWarps; ++i) sums[i] = partial_sums(row)[token][i][pair];
     };
-    add_team(0);
-    if (column_tiles_ > kTeamWarps) add_team(1);
-    return total;
+    load_team(0);
+    if (column_tiles_ > kTeamWarps) load_team(1);
+    const int splits = uniform(product_.splits);
+    unrolled<std::bit_width(unsigned{kMaxSplits})>([&](auto bits) QUERN_INLINE {
+      constexpr int kSplits = 1 << bits;
+      if (splits != kSplits) return;
+#pragma unroll
+      for (int i = kSplits; i < kPartialSums; ++i) sums[i % kSplits] = plus(sums[i % kSplits], sums[i]);
+#pragma unroll
+      for (int i = 1; i < kSplits; ++i) sums[0] = plus(sums[0], sums[i]);
+    });
+    return sums[0];
   }
 
-  // The eight threads that finish a tile for a token share this work.
-  __device__ float input_factor(int token, int pair) const {
-    if (!has_norm(NormKind::kRms)) return 1;
-    float total = 0;
-#pragma unroll 1
-    for (int tile = pair; tile < column_tiles_; tile += kTilePairs) total += squares(token)[tile];
-    return inverse_deviation(lanes_sum<kTilePairs>(total), product_.columns, product_.norm);
-  }
-
-  __device__ void sweep(int first_row, int end_row) {
+  __device__ __forceinline__ void sweep(int first_row, int end_row) {
     // What this thread will finish.
     const int pair = threadIdx.x % kTilePairs,
               row = threadIdx.x / kTilePairs & ((1 << arguments_.traversal.sweep_bits) - 1);
@@ -318,7 +241,8 @@ class DecodeProduct {
     worker_.note(Moment::kSummed);
 
     if (__any_sync(kAllLanes, finishes)) {
-      const float2 result = finish_pair(total_of(finishes ? row : 0, token, pair), input_factor(token, pair), factors);
+      const float2 result = finish_pair(total_of(finishes ? row : 0, token, pair),
+                                        deferred_norm_factor(product_, squares(token)), factors);
       const Relay output = worker_.stage.output;
       const Epilogue epilogue = product_.epilogue;
       const auto send = [&](int second, auto values) {

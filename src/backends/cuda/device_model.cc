@@ -7,8 +7,9 @@
 #include <numbers>
 
 #include "backends/cuda/decode.h"
-#include "backends/cuda/pack.h"
+#include "backends/cuda/products/wide_product.h"
 #include "backends/cuda/sampler.h"
+#include "backends/cuda/tiles/pack.h"
 
 namespace quern::cuda {
 namespace {
@@ -33,7 +34,7 @@ float scale_for(const Norm& norm) {
 class ModelBuilder {
  public:
   ModelBuilder(int kv_pages, const Queue& queue, Arena& arena)
-      : kv_pages_(kv_pages), arena_(arena), packer_(queue, arena) {}
+      : kv_pages_(kv_pages), arena_(arena), packer_(arena), multiprocessors_(queue.multiprocessors()) {}
 
   DeviceModel build(const Plan& plan) {
     for (const Step& step : plan.steps) std::visit([&](const auto& one) { add(one); }, step);
@@ -75,17 +76,20 @@ class ModelBuilder {
   }
 
   void add(const FeedForwardStep& step) {
+    const bool gates_later = step.gate && step.gate->weights.format != step.up.weights.format;
     if (step.gate) {
-      add_normed(step.norm, {&*step.gate, &step.up}, Epilogue::kGate, step.activation);
+      add_normed(step.norm, {&*step.gate, &step.up}, gates_later ? Epilogue::kStore : Epilogue::kGate, step.activation);
     } else {
       add_normed(step.norm, {&step.up}, Epilogue::kActivate, step.activation);
     }
     const PackedMatrix down = packer_.pack({&step.down}, Epilogue::kAccumulate);
     // The padding counts as input: decode relies on every block's results being awaited (relay.cuh).
     add_product({.matrix = down,
-                 .columns = down.column_tiles * kTileColumns,
+                 .columns = model_.stages.back().product.outputs() / (gates_later ? 2 : 1),
                  .input_scale = kHiddenScale,
-                 .epilogue = Epilogue::kAccumulate});
+                 .epilogue = Epilogue::kAccumulate,
+                 .activation = step.activation,
+                 .gates_input = gates_later});
   }
 
   void add_normed(const Norm& norm, const std::vector<const Projection*>& projections, Epilogue epilogue,
@@ -94,7 +98,10 @@ class ModelBuilder {
                  epilogue, activation});
   }
 
-  void add_product(const Product& product) { model_.stages.push_back({.is_attention = false, .product = product}); }
+  void add_product(Product product) {
+    product.splits = quickest_splits(product.matrix, 1, multiprocessors_);
+    model_.stages.push_back({.is_attention = false, .product = product});
+  }
 
   PackedMatrix pack_table(const Matrix& table) {
     const Projection projection{table};
@@ -125,6 +132,7 @@ class ModelBuilder {
   int kv_pages_;
   Arena& arena_;
   Packer packer_;
+  int multiprocessors_;
   DeviceModel model_{};
   std::vector<double> frequencies_;
 };

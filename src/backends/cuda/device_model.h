@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/embedding.h"
 
 namespace quern::cuda {
 

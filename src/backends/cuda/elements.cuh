@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "quern/tensor.h"
+#include "backends/cuda/launch.h"
 
 namespace quern::cuda {
 
@@ -113,16 +113,6 @@ __device__ inline float load_float(const void* data, DataType type, int64_t offs
 
 __device__ inline void store_float(void* data, DataType type, int64_t offset, float value) {
   store_floats<1>(data, type, offset, {value});
-}
-
-// Whether each row of the tensor can be loaded or stored `count` neighbours at a time, up to its last whole run.
-template <class Void>
-bool has_aligned_runs(const BasicTensor<Void>& tensor, int count) {
-  const int last = tensor.shape.rank - 1;
-  const int bytes = size_of(tensor.type);
-  auto offsets = reinterpret_cast<uintptr_t>(tensor.data);
-  for (int i = 0; i < last; ++i) offsets |= tensor.shape[i] > 1 ? tensor.strides[i] * bytes : 0;
-  return tensor.strides[last] == 1 && offsets % (count * bytes < 16 ? count * bytes : 16) == 0;
 }
 
 }  // namespace quern::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/runtime.h"
-#include "quern/device.h"
+#include "quern/tensor.h"
 
 namespace quern::cuda {
 
@@ -45,5 +45,15 @@ class Scratch {
   void* memory_ = nullptr;
   cudaStream_t stream_;
 };
+
+// Whether each row of the tensor can be loaded or stored `count` neighbours at a time, up to its last whole run.
+template <class Void>
+bool has_aligned_runs(const BasicTensor<Void>& tensor, int count) {
+  const int last = tensor.shape.rank - 1;
+  const int bytes = size_of(tensor.type);
+  auto offsets = reinterpret_cast<uintptr_t>(tensor.data);
+  for (int i = 0; i < last; ++i) offsets |= tensor.shape[i] > 1 ? tensor.strides[i] * bytes : 0;
+  return tensor.strides[last] == 1 && offsets % (count * bytes < 16 ? count * bytes : 16) == 0;
+}
 
 }  // namespace quern::cuda

@@ -1,7 +1,7 @@
 // The kernels that take many tokens through one stage each.
 #pragma once
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/launch.h"
 #include "backends/cuda/stage.h"
 
 namespace quern::cuda {
@@ -30,18 +30,15 @@ struct ProductOutput {
   float operand_scale;
 };
 
-struct Embeddings {
-  PackedMatrix tokens, positions;  // `positions` has no tiles if there is no such table
-  const double* frequencies;       // one for each of a token's rotations
+// Rows of floats that are a product's input. Token i is row rows[i], or row i if `rows` is null.
+struct InputRows {
+  const float* values;
+  int stride;
+  const int* rows;
 };
 
-void prepare_product_kernel(const Queue& queue);
-
-// Fills the batch's residual stream and rotations.
-void embed(const Queue& queue, const Embeddings& embeddings, const Batch& batch);
-// Token i of the operands is the batch's token rows[i], or i if `rows` is null.
-void normalize(const Queue& queue, const Product& product, const Batch& batch, const int* rows, int tokens,
-               Operands output);
-void multiply(const Queue& queue, const Product& product, Operands input, int tokens, const ProductOutput& output);
+// Applies the product's norm or gates.
+void prepare_operands(const Launch& launch, const Product& product, InputRows input, int tokens, Operands output);
+void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output);
 
 }  // namespace quern::cuda

@@ -13,16 +13,17 @@ class PrefillChain {
   // Appends the attention tasks of a sequence, whose tokens start at `first_token` of the batch.
   void add_tasks(int first_token, int tokens, std::vector<AttentionTask>& tasks) const;
   // Runs all stages but the last. The tasks are on the device.
-  void run(const Batch& batch, std::span<const AttentionTask> tasks) const;
+  void run(const Launch& launch, const Batch& batch, std::span<const AttentionTask> tasks) const;
   // Runs the last stage on the batch's tokens `rows`, which are on the device.
-  void write_logits(const Batch& batch, std::span<const int> rows, float* logits, int stride) const;
+  void write_logits(const Launch& launch, const Batch& batch, std::span<const int> rows, float* logits,
+                    int stride) const;
 
  private:
   const Queue& queue_;
   const DeviceModel& model_;
   int group_ = 0;  // the most query heads to a KV head
-  int heads_stride_ = 0;
-  float* heads_ = nullptr;
+  int results_stride_ = 0;
+  float* results_ = nullptr;  // of a product that only stores them
   half* queries_ = nullptr;
   // Attention has operands of its own, since it relies on their padding staying zero.
   uint4 *normed_ = nullptr, *attended_ = nullptr, *hidden_ = nullptr;

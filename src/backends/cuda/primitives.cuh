@@ -35,6 +35,12 @@ __device__ inline half2 as_half2(uint32_t bits) { return *reinterpret_cast<const
 __device__ inline uint32_t as_bits(half2 pair) { return *reinterpret_cast<const uint32_t*>(&pair); }
 __device__ inline uint32_t round_pair(float low, float high) { return as_bits(__floats2half2_rn(low, high)); }
 
+__device__ inline float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+__device__ inline void add_without_waiting(float2* address, float2 values) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" : : "l"(address), "f"(values.x), "f"(values.y));
+}
+
 __device__ inline uint32_t word_of(const uint4& vector, int index) {
   return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
 }

@@ -45,6 +45,7 @@ void Queue::wait_for_mark() const { check(cudaEventSynchronize(event_.get()), "r
 std::byte* Arena::zero_bytes(size_t bytes) {
   std::byte* memory = allocations_.emplace_back(allocate_device(bytes)).get();
   check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing GPU memory");
+  bytes_ += bytes;
   return memory;
 }
 

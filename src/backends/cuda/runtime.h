@@ -37,6 +37,7 @@ class Queue {
   void mark() const;
   void wait_for_mark() const;
 
+  [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
@@ -52,7 +53,11 @@ class Queue {
 // Device allocations that are freed together.
 class Arena {
  public:
-  explicit Arena(const Queue& queue) : stream_(queue.stream()) {}
+  explicit Arena(cudaStream_t stream) : stream_(stream) {}
+
+  // That fills new allocations.
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] size_t bytes() const { return bytes_; }
 
   template <class T>
   T* zeros(size_t count) {
@@ -74,6 +79,7 @@ class Arena {
 
   cudaStream_t stream_;
   std::vector<DeviceMemory> allocations_;
+  size_t bytes_ = 0;
 };
 
 }  // namespace quern::cuda

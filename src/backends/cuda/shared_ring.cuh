@@ -4,7 +4,17 @@
 
 namespace quern::cuda {
 
-// Equal pieces that are copied into shared memory, and that several warps read, in order.
+// A piece's place in a ring.
+struct RingPlace {
+  uint32_t slot = 0, lap = 0;
+
+  __device__ void advance(uint32_t slots) {
+    if (++slot == slots) slot = 0, ++lap;
+  }
+};
+
+// Equal pieces that are copied into shared memory, and that several warps read, in order. A piece is named by its
+// number if all slots are in use, and otherwise by its place.
 template <int kSlots>
 struct SharedRing {
   Barrier filled[kSlots], drained[kSlots];
@@ -14,20 +24,27 @@ struct SharedRing {
   }
 
   // Waits until the piece's slot is free, and gives the barrier for the copies that fill it.
-  __device__ const Barrier& reserve(uint32_t piece, uint32_t bytes) const {
-    if (piece >= kSlots) drained[piece % kSlots].wait((piece / kSlots + 1) % 2);
-    filled[piece % kSlots].arrive_and_expect_tx(bytes);
-    return filled[piece % kSlots];
+  __device__ const Barrier& reserve(RingPlace place, uint32_t bytes) const {
+    if (place.lap > 0) drained[place.slot].wait((place.lap + 1) % 2);
+    filled[place.slot].arrive_and_expect_tx(bytes);
+    return filled[place.slot];
   }
 
   // Gives the slot.
-  __device__ uint32_t acquire(uint32_t piece) const {
-    filled[piece % kSlots].wait(piece / kSlots % 2);
-    return piece % kSlots;
+  __device__ uint32_t acquire(RingPlace place) const {
+    filled[place.slot].wait(place.lap % 2);
+    return place.slot;
   }
 
   // Every lane arrives for itself, since racecheck doesn't see one lane vouch for its warp.
-  __device__ void release(uint32_t piece) const { drained[piece % kSlots].arrive(); }
+  __device__ void release(RingPlace place) const { drained[place.slot].arrive(); }
+
+  __device__ const Barrier& reserve(uint32_t piece, uint32_t bytes) const { return reserve(place_of(piece), bytes); }
+  __device__ uint32_t acquire(uint32_t piece) const { return acquire(place_of(piece)); }
+  __device__ void release(uint32_t piece) const { release(place_of(piece)); }
+
+ private:
+  __device__ static RingPlace place_of(uint32_t piece) { return {piece % kSlots, piece / kSlots}; }
 };
 
 }  // namespace quern::cuda

@@ -4,13 +4,15 @@
 #include <cuda_fp16.h>
 #include <vector_types.h>
 
+#include <algorithm>
+
 #include "backends/cuda/attention/attention_stage.h"
 #include "backends/executor.h"
 
 namespace quern::cuda {
 
 constexpr int kWarpSize = 32;
-// Matrices are stored as tiles (tile.cuh). A tile's rows come in pairs, and its columns in two slabs.
+// Matrices are stored as tiles (tiles/layout.cuh). A tile's rows come in pairs, and its columns in two slabs.
 constexpr int kTileRows = 16;
 constexpr int kTilePairs = kTileRows / 2;
 constexpr int kTileColumns = 256;
@@ -30,25 +32,41 @@ struct MatrixPart {
   const std::byte* tiles;
   Format format;
   int tile_bytes;
+  int codebook_at;  // in the matrix's codebooks, if the format has one
   int first_row_tile, end_row_tile;
 };
 
-// Matrices with the same input, stacked. Each starts on a tile boundary, and padding has zero weights.
+struct Codebooks {
+  const std::byte* data;
+  int bytes;  // a multiple of 128
+};
+
+// Matrices with the same input, as parts of one. Each starts on a tile boundary, and padding has zero weights.
+// A matrix of one part may be the first of a stack.
 struct PackedMatrix {
   static constexpr int kMaxParts = 3;
 
   MatrixPart parts[kMaxParts];
   const float4* pairs;  // for each pair of rows, the factors of their sums (x, y) and their biases (z, w)
+  Codebooks codebooks;
   int row_tiles, column_tiles;
 
   [[nodiscard]] QUERN_PORTABLE const MatrixPart& part_of(int row_tile) const {
     return parts[row_tile < parts[0].end_row_tile ? 0 : row_tile < parts[1].end_row_tile ? 1 : 2];
   }
-  [[nodiscard]] QUERN_PORTABLE const std::byte* tile(int row_tile, int column_tile) const {
+  [[nodiscard]] QUERN_PORTABLE const std::byte* tile(int row_tile, int column_tile, int matrix = 0) const {
     const MatrixPart& part = part_of(row_tile);
-    return part.tiles +
-           (static_cast<size_t>(row_tile - part.first_row_tile) * column_tiles + column_tile) * part.tile_bytes;
+    const size_t row = static_cast<size_t>(matrix) * row_tiles + (row_tile - part.first_row_tile);
+    return part.tiles + (row * column_tiles + column_tile) * part.tile_bytes;
   }
+};
+
+// Which matrix of a stack each block of tokens uses.
+struct BlockMatrices {
+  int* table;  // with -1 for an unused block; or null
+  int run;     // without a table, this many blocks use each
+
+  QUERN_PORTABLE int operator[](int block) const { return table != nullptr ? table[block] : block / run; }
 };
 
 // What becomes of a pair of rows. It also decides which rows are paired.
@@ -59,7 +77,7 @@ enum class Epilogue {
   kGate,        // the gate and the up row of one hidden unit
 };
 
-// Tensor cores take columns in runs of 8, and tile.cuh deals them out so that a lane's columns share a scale.
+// Tensor cores take columns in runs of 8, and a tile deals them out so that a lane's columns share a scale.
 // This is the column at a place in a run.
 QUERN_PORTABLE int column_in_run(int run, int place) {
   return (run >> 4) * kSlabColumns + (place >> 1) * 32 + (run & 15) * 2 + (place & 1);
@@ -79,6 +97,11 @@ struct DeviceNorm {
   float epsilon;
 };
 
+// The order of a decoded token's sums, whatever the kernel: column tile c adds to partial sum c % kPartialSums, partial
+// sum p adds to split p % Product::splits, and the splits are added last.
+constexpr int kPartialSums = 16;
+constexpr int kMaxSplits = 8;
+
 struct Product {
   PackedMatrix matrix;
   DeviceNorm norm;  // of the input, which is then the residual stream
@@ -86,6 +109,18 @@ struct Product {
   float input_scale;  // the power of two that fits prefill's inputs into f16
   Epilogue epilogue;
   Activation activation;
+  // A tile has one format. So if gate and up rows differ in theirs, they are two parts, and the next product's input is
+  // `columns` gates followed by what they multiply.
+  bool gates_input;
+  int splits;
+
+  [[nodiscard]] QUERN_PORTABLE bool has_norm(NormKind kind) const { return norm.gain != nullptr && norm.kind == kind; }
+  // Whether a column tile of its input can be prepared without the rest.
+  [[nodiscard]] QUERN_PORTABLE bool takes_tiles_alone() const { return !gates_input && !has_norm(NormKind::kLayer); }
+  // Padding included.
+  [[nodiscard]] QUERN_PORTABLE int outputs() const {
+    return matrix.row_tiles * (epilogue == Epilogue::kGate ? kTilePairs : kTileRows);
+  }
 };
 
 struct Stage {
@@ -95,6 +130,17 @@ struct Stage {
     Attention attention;
   };
 };
+
+// Room for what any stage hands to the next, padded to whole tiles.
+inline int widest_results(std::span<const Stage> stages) {
+  int width = 0;
+  for (const Stage& stage : stages) {
+    if (stage.is_attention) continue;
+    width = std::max({width, stage.product.matrix.column_tiles * kTileColumns,
+                      &stage == &stages.back() ? 0 : stage.product.outputs()});
+  }
+  return width;
+}
 
 // One token of a batch.
 struct TokenSlot {

@@ -38,9 +38,10 @@ class SharedOperand {
 // Starts sums (64 x 2 kSums) += a (64 x 16, in registers) b. Each run of four sums is laid out as mma's are.
 template <Major kMajor, int kSums>
 __device__ __forceinline__ void group_mma(float (&sums)[kSums], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kSums == 32 || kSums == 64);
-  using Operation = std::conditional_t<kSums == 32, wgmma::MMA_64x64x16_F32F16F16_RS<Major::K, kMajor>,
-                                       wgmma::MMA_64x128x16_F32F16F16_RS<Major::K, kMajor>>;
+  using Operation =
+      std::conditional_t<kSums == 16, wgmma::MMA_64x32x16_F32F16F16_RS<Major::K, kMajor>,
+                         std::conditional_t<kSums == 32, wgmma::MMA_64x64x16_F32F16F16_RS<Major::K, kMajor>,
+                                            wgmma::MMA_64x128x16_F32F16F16_RS<Major::K, kMajor>>>;
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     Operation::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
   }

@@ -1,19 +1,18 @@
 // A product over many tokens. Weights are decoded into registers, as wgmma's first operand. Each warp has its own row
 // of tiles, and the block shares 128 tokens of input. Blocks are persistent, and copies run ahead across jobs.
+#include "backends/cuda/products/prefill_product.h"
+
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <algorithm>
-
-#include "backends/cuda/layers.cuh"
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/overlap.cuh"
+#include "backends/cuda/products/caller.cuh"
+#include "backends/cuda/products/warp_rows.cuh"
 #include "backends/cuda/shared_ring.cuh"
-#include "backends/cuda/tile.cuh"
-#include "backends/cuda/warpgroup.cuh"
+#include "backends/cuda/tiles/reader.cuh"
 
 namespace quern::cuda {
 namespace {
 
-constexpr int kMaxGroups = 4;
 constexpr int kBlockTokens = Operands::kBlockTokens;
 constexpr int kPieceBytes = kBlockTokens * Operands::kPieceRuns * sizeof(uint4);  // the input for a quarter tile
 constexpr int kInputSlots = 5;
@@ -25,7 +24,7 @@ struct Shared {
   SharedRing<kInputSlots> input_ring;
   SharedRing<kWeightSlots> weight_ring;
   alignas(128) std::byte inputs[kInputSlots][kPieceBytes];
-  // Each warp's weight slots follow.
+  // Each warp's weight slots follow, and then the codebooks.
 };
 
 struct Arguments {
@@ -33,28 +32,18 @@ struct Arguments {
   Operands input;
   ProductOutput output;
   int tokens;
+  BlockMatrices matrices;
+  // For a stand-alone call, in place of the output and all of the product but its matrix.
+  const TokenOutput* token_outputs;
+  CallerProduct caller;
   int warps;  // that multiply
   int row_blocks, token_blocks;
   int slot_bytes;  // the largest tile
 };
 
-struct Job {
-  int row_tile;   // this warp's
-  bool is_spare;  // then it only keeps its warpgroup company
-  int token_block;
+struct Job : WarpRow {
+  int token_block, matrix;
 };
-
-// A warpgroup multiplies tiles of one format, so each part starts a new one.
-__host__ __device__ int warps_for(const MatrixPart& part) {
-  return round_up(part.end_row_tile - part.first_row_tile, kGroupWarps);
-}
-
-__device__ Job job_of(const PackedMatrix& matrix, int warp, int token_block) {
-  const MatrixPart* part = matrix.parts;
-  for (; warp >= warps_for(*part) && part->end_row_tile < matrix.row_tiles; ++part) warp -= warps_for(*part);
-  const int row_tile = part->first_row_tile + warp;
-  return {min(row_tile, part->end_row_tile - 1), row_tile >= part->end_row_tile, token_block};
-}
 
 // Calls run(job) for each of the block's jobs.
 template <class Run>
@@ -63,7 +52,9 @@ __device__ __forceinline__ void for_each_job(const Arguments& arguments, int war
   for (int index = blockIdx.x; index < arguments.row_blocks * arguments.token_blocks; index += gridDim.x) {
     const int first_block = index / band_jobs * kBandBlocks, within = index % band_jobs;
     const int blocks = min(kBandBlocks, arguments.token_blocks - first_block);
-    run(job_of(arguments.product.matrix, within / blocks * arguments.warps + warp, first_block + within % blocks));
+    const int block = first_block + within % blocks, matrix = arguments.matrices[block];
+    if (matrix >= 0)
+      run(Job{row_of_warp(arguments.product.matrix, within / blocks * arguments.warps + warp), block, matrix});
   }
 }
 
@@ -88,7 +79,7 @@ __device__ void copy_weights(const Arguments& arguments, Shared& shared) {
   const PackedMatrix& matrix = arguments.product.matrix;
   uint32_t piece = 0;
   for_each_job(arguments, lane_index(), [&](Job job) {
-    const std::byte* from = matrix.tile(job.row_tile, 0);
+    const std::byte* from = matrix.tile(job.row_tile, 0, job.matrix);
     const int bytes = matrix.part_of(job.row_tile).tile_bytes;
 #pragma unroll 1
     for (int i = 0; i < matrix.column_tiles; ++i, ++piece, from += bytes) {
@@ -101,11 +92,11 @@ __device__ void copy_weights(const Arguments& arguments, Shared& shared) {
 // Sums a row of tiles. `tile_index` counts the block's column tiles so far.
 template <class Block>
 __device__ __forceinline__ void sum_row(const Arguments& arguments, Shared& shared, int warp, uint32_t tile_index,
-                                        float (&sums)[64]) {
+                                        const std::byte* codebook, float (&sums)[64]) {
   using Input = SharedOperand<kBlockBytes, Operands::kPieceRuns * kBlockBytes>;
 #pragma unroll 1
   for (const uint32_t end = tile_index + arguments.input.column_tiles; tile_index != end; ++tile_index) {
-    const std::byte* tile = weight_slot(arguments, shared, warp, shared.weight_ring.acquire(tile_index));
+    const Tile tile{weight_slot(arguments, shared, warp, shared.weight_ring.acquire(tile_index)), codebook};
     unrolled<kTileQuarters>([&](auto quarter) QUERN_INLINE {
       QuarterFragments fragments;
       read_quarter<Block, quarter>(tile, fragments);
@@ -123,12 +114,12 @@ __device__ __forceinline__ void sum_row(const Arguments& arguments, Shared& shar
 }
 
 // The warp's 8 x 8 block of results, transposed: each quad then has a token's run.
-__device__ void store_run(const ProductOutput& output, int first_token, int run, float first, float second) {
+__device__ void store_run(const ProductOutput& output, uint4* run, float first, float second) {
   uint32_t transposed;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
                : "=r"(transposed)
                : "r"(round_pair(first * output.operand_scale, second * output.operand_scale)));
-  reinterpret_cast<uint32_t*>(output.operands.run(first_token, run) + quad_index())[place_in_quad()] = transposed;
+  reinterpret_cast<uint32_t*>(run + quad_index())[place_in_quad()] = transposed;
 }
 
 template <Epilogue kEpilogue>
@@ -138,17 +129,19 @@ __device__ __forceinline__ void finish(const Arguments& arguments, Job job, cons
   const float4 factors = __ldg(product.matrix.pairs + job.row_tile * kTilePairs + quad_index());
   const float input_factor = 1 / product.input_scale;
   const auto activated = [&](float x) { return activate(product.activation, x); };
+  uint4* const runs = output.operands.run(job.token_block * kBlockTokens,
+                                          kEpilogue == Epilogue::kGate ? job.row_tile : 2 * job.row_tile);
 #pragma unroll
   for (int i = 0; i < kBlockTokens / 8; ++i) {
+    uint4* const run = runs + i * 8 * Operands::kPieceRuns;
     const int first_token = job.token_block * kBlockTokens + 8 * i;
     const float2 results[2] = {finish_pair({sums[4 * i], sums[4 * i + 2]}, input_factor, factors),
                                finish_pair({sums[4 * i + 1], sums[4 * i + 3]}, input_factor, factors)};
     if constexpr (kEpilogue == Epilogue::kGate) {
-      store_run(output, first_token, job.row_tile, activated(results[0].x) * results[0].y,
-                activated(results[1].x) * results[1].y);
+      store_run(output, run, activated(results[0].x) * results[0].y, activated(results[1].x) * results[1].y);
     } else if constexpr (kEpilogue == Epilogue::kActivate) {
-      store_run(output, first_token, 2 * job.row_tile, activated(results[0].x), activated(results[1].x));
-      store_run(output, first_token, 2 * job.row_tile + 1, activated(results[0].y), activated(results[1].y));
+      store_run(output, run, activated(results[0].x), activated(results[1].x));
+      store_run(output, run + 8, activated(results[0].y), activated(results[1].y));
     } else {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
@@ -159,10 +152,33 @@ __device__ __forceinline__ void finish(const Arguments& arguments, Job job, cons
         if constexpr (kEpilogue == Epilogue::kStore) {
           *reinterpret_cast<float2*>(at) = results[j];
         } else {  // each element gets one addition, so there is no order to vary, and no load to wait for
-          asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" : : "l"(at), "f"(results[j].x), "f"(results[j].y));
+          add_without_waiting(reinterpret_cast<float2*>(at), results[j]);
         }
       }
     }
+  }
+}
+
+__device__ __forceinline__ void finish_callers(const Arguments& arguments, Job job, const float (&sums)[64]) {
+  const CallerRows rows(arguments.caller, job.matrix, job.row_tile * kTilePairs + quad_index());
+  const TokenOutput* outputs = arguments.token_outputs + job.token_block * kBlockTokens + 2 * place_in_quad();
+  const auto store_all = [&](auto store) QUERN_INLINE {
+#pragma unroll
+    for (int first = 0; first < kBlockTokens / 4; first += 4) {
+      TokenOutput tokens[4];  // loaded together, since a load can't pass a store
+#pragma unroll
+      for (int i = 0; i < 4; ++i) tokens[i] = outputs[(first + i) / 2 * 8 + i % 2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = (first + i) / 2 * 4 + i % 2;
+        if (tokens[i].exists) store(tokens[i].offset, float2{sums[at], sums[at + 2]}, tokens[i].unscale);
+      }
+    }
+  };
+  if (rows.are_neighbours()) {
+    store_all([&](auto... token) { rows.store_neighbours(token...); });
+  } else {
+    store_all([&](auto... token) { rows.store_apart(token...); });
   }
 }
 
@@ -171,11 +187,14 @@ __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& sha
   uint32_t tile_index = 0;
   for_each_job(arguments, warp, [&](Job job) QUERN_INLINE {
     float sums[64] = {};
-    visit_tile_format(uniform(matrix.part_of(job.row_tile).format),
-                      [&]<class Block>(std::type_identity<Block>)
-                          QUERN_INLINE { sum_row<Block>(arguments, shared, warp, tile_index, sums); });
+    const MatrixPart& part = matrix.part_of(job.row_tile);
+    const std::byte* codebook = weight_slot(arguments, shared, arguments.warps, 0) + part.codebook_at;
+    visit_tile_format(uniform(part.format), [&]<class Block>(std::type_identity<Block>) QUERN_INLINE {
+      sum_row<Block>(arguments, shared, warp, tile_index, codebook, sums);
+    });
     tile_index += matrix.column_tiles;
     if (job.is_spare) return;
+    if (arguments.token_outputs != nullptr) return finish_callers(arguments, job, sums);
     switch (arguments.product.epilogue) {
       case Epilogue::kStore:
         finish<Epilogue::kStore>(arguments, job, sums);
@@ -194,8 +213,7 @@ __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& sha
 }
 
 // The first warpgroup copies, and gives its registers to the others.
-__global__ void __launch_bounds__((kMaxGroups + 1) * kGroupThreads, 1)
-    multiply_tiles(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tiles(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
@@ -203,8 +221,11 @@ __global__ void __launch_bounds__((kMaxGroups + 1) * kGroupThreads, 1)
     shared.weight_ring.initialize(arguments.warps, arguments.warps);
     cutlass::arch::fence_view_async_shared();
   }
+  copy_codebooks(arguments.product.matrix.codebooks, weight_slot(arguments, shared, arguments.warps, 0));
   __syncthreads();
-  if (const int warp = warp_index(); warp < kGroupWarps) {
+  const int warp = warp_index();
+  if (warp != 1 || arguments.matrices.table != nullptr) await_previous_kernel();
+  if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x == 0) copy_inputs(arguments, shared);
     if (warp == 1 && lane_index() < arguments.warps) copy_weights(arguments, shared);
@@ -214,37 +235,42 @@ __global__ void __launch_bounds__((kMaxGroups + 1) * kGroupThreads, 1)
   }
 }
 
-}  // namespace
-
-void prepare_product_kernel(const Queue& queue) { allow_all_shared_memory(multiply_tiles, queue); }
-
-void multiply(const Queue& queue, const Product& product, Operands input, int tokens, const ProductOutput& output) {
-  Arguments arguments{product, input, output, tokens};
-  arguments.token_blocks = divide_up(tokens, kBlockTokens);
-  int warps = 0;
-  for (const MatrixPart& part : product.matrix.parts) {
-    arguments.slot_bytes = std::max(arguments.slot_bytes, part.tile_bytes);
-    warps += warps_for(part);
-  }
+void launch_product(const Launch& launch, Arguments& arguments) {
+  const PackedMatrix& matrix = arguments.product.matrix;
+  arguments.token_blocks = divide_up(arguments.tokens, kBlockTokens);
+  arguments.slot_bytes = largest_tile_bytes(matrix);
   const auto shared_bytes = [&](int groups) {
-    return sizeof(Shared) + groups * kGroupWarps * kWeightSlots * arguments.slot_bytes;
+    return static_cast<int>(sizeof(Shared)) + groups * kGroupWarps * kWeightSlots * arguments.slot_bytes +
+           matrix.codebooks.bytes;
   };
-  const auto row_blocks = [&](int groups) { return divide_up(warps, groups * kGroupWarps); };
+  const auto row_blocks = [&](int groups) { return row_blocks_of(matrix, groups); };
 
   // Fewer warpgroups make more jobs to share out, but hide less of each other's waiting. Sums are the same for any.
   constexpr float kJobTime[kMaxGroups + 1] = {0, 2.0F, 2.4F, 3.2F, 4.0F};
   const auto time = [&](int groups) {
-    return kJobTime[groups] * divide_up(row_blocks(groups) * arguments.token_blocks, queue.multiprocessors());
+    return kJobTime[groups] * divide_up(row_blocks(groups) * arguments.token_blocks, launch.multiprocessors());
   };
   int groups = 1;
-  for (int more = 2; more <= kMaxGroups && shared_bytes(more) <= queue.shared_bytes(); ++more) {
+  for (int more = 2; more <= kMaxGroups && shared_bytes(more) <= launch.shared_bytes(); ++more) {
     if (time(more) <= time(groups)) groups = more;
   }
   arguments.warps = groups * kGroupWarps;
   arguments.row_blocks = row_blocks(groups);
-  const int blocks = std::min(arguments.row_blocks * arguments.token_blocks, queue.multiprocessors());
-  multiply_tiles<<<blocks, (groups + 1) * kGroupThreads, shared_bytes(groups), queue.stream()>>>(arguments);
-  check(cudaGetLastError(), "launching a matrix product");
+  const int blocks = std::min(arguments.row_blocks * arguments.token_blocks, launch.multiprocessors());
+  launch_overlapped<multiply_tiles>(launch, blocks, (groups + 1) * kGroupThreads, shared_bytes(groups), arguments);
+}
+
+}  // namespace
+
+void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output) {
+  Arguments arguments{product, input, output, tokens, {.run = tokens}};
+  launch_product(launch, arguments);
+}
+
+void multiply(const Launch& launch, const CallerProduct& product, Operands input, const TokenOutput* outputs) {
+  Arguments arguments{{product.matrix},       input,   {},     static_cast<int>(product.slots()),
+                      product.block_matrices, outputs, product};
+  launch_product(launch, arguments);
 }
 
 }  // namespace quern::cuda
