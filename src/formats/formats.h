@@ -36,7 +36,8 @@ struct FormatList {};
 using AllFormats = FormatList<F32, F16, BF16, Q4_0, Q8_0, Q4_K, Q6_K>;
 #else
 using AllFormats =
-    FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS>;
+    FormatList<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4,
+               IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, Q4_0_V1, Q4_1_V1, Q4_2, Q4_3>;
 #endif
 
 std::optional<FormatInfo> find_format(uint32_t gguf_type);

@@ -24,47 +24,61 @@ class BitFields {
   static constexpr ptrdiff_t kBytes = kVectors * kVectorBytes;
 
   // Reads kCount vectors with one field in each cell.
-  static HWY_INLINE void pack(const uint32_t* fields, std::byte* packed) {
-    HWY_UNROLL(16)
-    for (int vector = 0; vector < kVectors; ++vector) {
-      Words bits = hn::Zero(kWords);
-      HWY_UNROLL(32)
-      for (int field = 0; field < kCount; ++field) {
-        const auto [field_bit, cell_bit, width] = piece_of(field, vector);
-        if (width > 0)
-          bits = hn::Or(bits, move(hn::LoadU(kWords, fields + field * kLanes), field_bit, cell_bit, width));
+  static HWY_NOINLINE void pack(const Words* fields, std::byte* packed) {
+    Words vectors[kVectors];
+    for (Words& bits : vectors) bits = hn::Zero(kWords);
+    HWY_UNROLL(8)
+    for (int field = 0; field < kCount; ++field) {
+      for (int vector = first_vector(field); vector <= last_vector(field); ++vector) {
+        const Piece piece = piece_of(field, vector);
+        vectors[vector] = hn::Or(vectors[vector], move(fields[field], piece.field_bit, piece.cell_bit, piece.width));
       }
-      store_words(bits, packed + vector * kVectorBytes);
     }
+    for (int vector = 0; vector < kVectors; ++vector) store_words(vectors[vector], packed + vector * kVectorBytes);
   }
 
   // This is quick only where `field` is a constant after unrolling.
   static HWY_INLINE Words unpack(const std::byte* packed, int field) {
+    if (is_whole(field)) return read_piece(packed, field, field / kWhole);
     Words bits = hn::Zero(kWords);
-    HWY_UNROLL(16)
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const Piece piece = piece_of(field, vector);
-      if (piece.width <= 0) continue;
-      const Words source = load_words(packed + vector * kVectorBytes);
-      bits = hn::Or(bits, move(source, piece.cell_bit, piece.field_bit, piece.width));
+    HWY_UNROLL(8)
+    for (int i = 0; i < kMostPieces; ++i) {
+      const int vector = first_vector(field) + i;
+      if (vector <= last_vector(field)) bits = hn::Or(bits, read_piece(packed, field, vector));
     }
     return bits;
   }
 
  private:
   static constexpr int kWhole = kCellBits / kBits;
-  static constexpr int kSpare = kCellBits % kBits;
+  static constexpr int kSpare = std::max(kCellBits % kBits, 1);  // unused if there are none
+  static constexpr int kMostPieces = divide_up(kBits - 1, kSpare) + 1;
 
   // The bits of a field that one vector holds.
   struct Piece {
     int field_bit, cell_bit, width;
   };
 
+  static HWY_INLINE bool is_whole(int field) { return kCount <= kVectors * kWhole || field < kVectors * kWhole; }
+  // Where a field that isn't whole starts among the spare bits.
+  static HWY_INLINE int spare_start(int field) { return (field - kVectors * kWhole) * kBits; }
+  static HWY_INLINE int first_vector(int field) {
+    return is_whole(field) ? field / kWhole : spare_start(field) / kSpare;
+  }
+  static HWY_INLINE int last_vector(int field) {
+    return is_whole(field) ? field / kWhole : (spare_start(field) + kBits - 1) / kSpare;
+  }
+
   static HWY_INLINE Piece piece_of(int field, int vector) {
-    if (field < kVectors * kWhole) return {0, field % kWhole * kBits, field / kWhole == vector ? kBits : 0};
-    const int start = (field - kVectors * kWhole) * kBits - vector * kSpare;
+    if (is_whole(field)) return {0, field % kWhole * kBits, kBits};
+    const int start = spare_start(field) - vector * kSpare;
     const int first = HWY_MAX(start, 0);
     return {first - start, kWhole * kBits + first, HWY_MIN(start + kBits, kSpare) - first};
+  }
+
+  static HWY_INLINE Words read_piece(const std::byte* packed, int field, int vector) {
+    const Piece piece = piece_of(field, vector);
+    return move(load_words(packed + vector * kVectorBytes), piece.cell_bit, piece.field_bit, piece.width);
   }
 
   static HWY_INLINE Words move(Words bits, int from, int to, int width) {

@@ -11,9 +11,6 @@
 namespace quern::cpu {
 namespace {
 
-// Enough to make unpacking the weights a small cost, and few enough that the inputs stay in the cache.
-constexpr int kMaxStepTokens = 256;
-
 class CpuExecutor final : public Executor {
  public:
   CpuExecutor(const Plan& plan, const ExecutorOptions& options, Target target)
@@ -29,7 +26,7 @@ class CpuExecutor final : public Executor {
     }
   }
 
-  [[nodiscard]] int max_step_tokens() const override { return kMaxStepTokens; }
+  [[nodiscard]] int max_step_tokens() const override { return kMaxProductTokens; }
 
   void step(std::span<SequenceStep> batch) override {
     embed(batch);

@@ -12,6 +12,7 @@
 
 #include "backends/cpu/float_products-inl.h"
 #include "backends/cpu/panels-inl.h"
+#include "formats/block.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
@@ -24,12 +25,14 @@ inline void encode_floats(std::span<const float> input, Strided<std::byte> chunk
 }
 
 template <class Stored>
-void pack_float_tile(const Matrix& matrix, int64_t first_row, std::byte* tile) {
+void pack_float_tile(const SourceMatrix& matrix, int64_t first_row, std::byte* tile) {
   const auto rows = source_rows(matrix, first_row);
-  const size_t row_bytes = matrix.row_bytes();
-  for (size_t start = 0; start < row_bytes; start += sizeof(Stored), tile += kLanes * sizeof(Stored)) {
-    for (int lane = 0; lane < kLanes; ++lane)
-      std::memcpy(tile + lane * sizeof(Stored), rows[lane] + start, sizeof(Stored));
+  const ptrdiff_t stride = matrix.block_stride;
+  for (int64_t column = 0, columns = matrix.columns; column < columns; ++column) {
+    for (const std::byte* row : rows) {
+      std::memcpy(tile, row + column * stride, sizeof(Stored));
+      tile += sizeof(Stored);
+    }
   }
 }
 
@@ -42,21 +45,22 @@ void read_float_row(const std::byte* tile, int row, std::span<float> weights) {
 
 template <class Stored>
 void multiply_float_panel(const PanelProduct& product) {
-  start_from_bias(product);
+  clear_sums(product);
   const Strided<const Stored> weights{reinterpret_cast<const Stored*>(product.panel.data), kLanes};
   Lookahead lookahead{};
   for (int tile = 0; tile < kPanelTiles; ++tile) lookahead.streams[tile] = product.panel.row(tile) + kPrefetchBytes;
-  for (int column = 0; column < product.columns; column += kChunkColumns) {
+  for (int64_t column = 0; column < product.columns; column += kChunkColumns) {
     const auto* inputs = reinterpret_cast<const float*>(product.inputs.row(column / kChunkColumns));
     multiply_floats<Stored>({.left = {inputs, kChunkColumns},
                              .right = weights.from(column, 0),
                              .vector_stride = product.panel.stride / ptrdiff_t{sizeof(Stored)},
                              .sums = {product.sums, kPanelRows},
                              .rows = product.tokens,
-                             .depth = std::min(product.columns - column, kChunkColumns),
+                             .depth = chunk_columns(column, product.columns),
                              .vectors = kPanelTiles,
                              .lookahead = &lookahead});
   }
+  add_bias(product);
 }
 
 // A float format says how wide it is but not where its exponent ends, which shows in how it spells 1.

@@ -10,8 +10,10 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "backends/cpu/panels-inl.h"
+#include "formats/block.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
@@ -29,18 +31,26 @@ struct GroupFactors {
 // the instruction that scales it takes the scaled anchor off again, with the same single rounding.
 constexpr float kAnchor = 0x1.8p23F;
 
+// How a group's products are added up.
+enum class Summing {
+  kPlain,     // in 32 bits
+  kAnchored,  // in 32 bits, from kAnchor
+  kInPairs,   // in two sums of 16 bits, which may wrap on the way but must end in range
+};
+
 // One token's inputs for a chunk of columns, rounded to Value in groups of kGroupSize with a float scale each.
-template <class Value, int kGroupSize, bool kForBias, bool kForOffset>
+template <class Value, int kGroupSize, Summing kSumming, bool kForBias, bool kForOffset>
 struct IntegerInputs {
-  using Cell = std::make_unsigned_t<Value>;  // holds the code that meets one value
+  using Cell = std::make_unsigned_t<Value>;                    // holds the code that meets one value
+  using Code = std::conditional_t<HWY_ARCH_X86, Cell, Value>;  // how the processor reads a cell
   static constexpr int kGroup = kGroupSize;
   static constexpr int kGroups = kChunkColumns / kGroup;
   static constexpr bool kHasOffset = kForOffset;
   // A step multiplies a 32-bit lane of codes by as many values.
   static constexpr int kStepValues = sizeof(int32_t) / sizeof(Value);
   static constexpr int kGroupSteps = kGroup / kStepValues;
-  static constexpr bool kPairSums = sizeof(Value) == 1 && !kHasQuadProducts;
-  static constexpr bool kAnchored = sizeof(Value) == 1 && kHasQuadProducts && HWY_NATIVE_FMA;
+  static constexpr bool kPairSums = kSumming == Summing::kInPairs;
+  static constexpr bool kAnchored = kSumming == Summing::kAnchored;
   static constexpr int32_t kOrigin = kAnchored ? std::bit_cast<int32_t>(kAnchor) : 0;
 
   Value values[kChunkColumns];
@@ -70,11 +80,11 @@ struct IntegerInputs {
       return hn::ReorderWidenMulAccumulate(kInts, hn::BitCast(shorts, codes), inputs, sum, unused);
     } else if constexpr (sizeof(Value) == 2) {
       return hn::Add(sum, hn::WidenMulPairwiseAdd(kInts, hn::BitCast(shorts, codes), inputs));
-    } else if constexpr (kPairSums) {
+    } else if constexpr (!kHasQuadProducts) {
       const auto pairs = hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(Tag<uint8_t>(), codes), inputs);
-      return hn::BitCast(kInts, hn::Add(hn::BitCast(shorts, sum), pairs));
+      if constexpr (kPairSums) return hn::BitCast(kInts, hn::Add(hn::BitCast(shorts, sum), pairs));
+      return hn::Add(sum, hn::WidenMulPairwiseAdd(kInts, pairs, hn::Set(shorts, 1)));
     } else {
-      using Code = std::conditional_t<HWY_ARCH_X86, uint8_t, int8_t>;
       return hn::SumOfMulQuadAccumulate(kInts, hn::BitCast(Tag<Code>(), codes), inputs, sum);
     }
   }
@@ -127,28 +137,53 @@ struct IntegerInputs {
   }
 };
 
-template <class Inputs, int kCodeBias>
-void encode_integers(std::span<const float> input, Strided<std::byte> chunks) {
+template <class Inputs>
+HWY_NOINLINE void encode_groups(std::span<const float> input, Strided<std::byte> chunks, int code_bias) {
   for (size_t start = 0; start < input.size(); start += Inputs::kGroup) {
     auto* chunk = reinterpret_cast<Inputs*>(chunks.row(start / kChunkColumns));
-    chunk->encode(&input[start], start % kChunkColumns / Inputs::kGroup, kCodeBias);
+    chunk->encode(&input[start], start % kChunkColumns / Inputs::kGroup, code_bias);
   }
 }
 
-// How finely inputs are rounded for a format: always in smaller groups than its blocks, or to 16 bits.
+template <class Inputs, int kCodeBias>
+void encode_integers(std::span<const float> input, Strided<std::byte> chunks) {
+  encode_groups<Inputs>(input, chunks, kCodeBias);
+}
+
+// The range of a format's levels.
+template <class Block>
+constexpr std::pair<int, int> kLevelRange = [] {
+  std::pair range{UINT8_MAX, 0};
+  for (int code = 0; code < (Block::kClass == CodeClass::kTernary ? 3 : 1 << Block::kCodeBits); ++code) {
+    range = {std::min(range.first, Block::level(code)), std::max(range.second, Block::level(code))};
+  }
+  return range;
+}();
+
+// How finely inputs are rounded for a format: to 16 bits, or in groups of 16, or in smaller groups than its blocks.
 template <class Block>
 class InputChoice {
-  static constexpr int kLargestCode = std::max(Block::kCodeBias, (1 << kLevelBits<Block>)-1 - Block::kCodeBias);
-  // A 16-bit sum takes half of a group's products. It may wrap on the way, but must end in range.
-  static constexpr bool fits_bytes(int group) { return kLargestCode * INT8_MAX * (group / 2) <= INT16_MAX; }
-
-  static constexpr bool kBytes = fits_bytes(16);
+  static constexpr int kTop = kLevelRange<Block>.second;
+  static constexpr int kLargest = std::max(Block::kCodeBias - kLevelRange<Block>.first, kTop - Block::kCodeBias);
+  // Otherwise a pair of byte products could saturate.
+  static constexpr bool kBytes = kHasQuadProducts || kTop <= INT8_MAX;
+  static constexpr bool fits_pairs(int group) { return kLargest * INT8_MAX * (group / 2) <= INT16_MAX; }
+  static constexpr bool kInPairs = kBytes && !kHasQuadProducts && fits_pairs(16);
   static constexpr bool kWideGroups =
-      Block::kGroupWeights % 32 == 0 && (!kBytes || (Block::kBlockWeights > 32 && fits_bytes(32)));
+      Block::kGroupWeights % 32 == 0 && (!kBytes || (Block::kBlockWeights > 32 && (!kInPairs || fits_pairs(32))));
+  // A scale times the anchor must be exact and finite.
+  static constexpr bool kAnchored =
+      kHasQuadProducts && HWY_NATIVE_FMA && hwy::IsSameEither<ScaleOf<Block>, Half, HalvedE4M3>();
 
  public:
+  // Arm multiplies signed bytes, so this is taken off levels that wouldn't fit one.
+  static constexpr int kLevelShift = !HWY_ARCH_X86 && kTop > INT8_MAX ? 128 : 0;
+  static constexpr int kBias = Block::kCodeBias - kLevelShift;
   using Inputs = IntegerInputs<std::conditional_t<kBytes, int8_t, int16_t>, kWideGroups ? 32 : 16,
-                               Block::kCodeBias != 0, Block::kHasOffset>;
+                               kInPairs    ? Summing::kInPairs
+                               : kAnchored ? Summing::kAnchored
+                                           : Summing::kPlain,
+                               kBias != 0, Block::kHasOffset>;
 };
 
 }  // namespace quern::cpu::HWY_NAMESPACE

@@ -24,13 +24,19 @@ struct ChunkProduct {
   float* sums;
 };
 
+// A group of steps that are already in the first-level cache.
 template <class Inputs>
-using UnpackedRun = CodeRun<Inputs, 8 * sizeof(typename Inputs::Cell)>;
+struct UnpackedRun {
+  static constexpr int kWeights = Inputs::kGroup;
+  static constexpr ptrdiff_t kBytes = Inputs::kGroupSteps * kVectorBytes;
+
+  static HWY_INLINE Words step(const std::byte* steps, int index) { return load_words(steps + index * kVectorBytes); }
+};
 
 template <class Run, int kTokens, int kTiles, class Inputs>
 HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int first_token, int first_tile) {
   constexpr int kCount = kTokens * kTiles;
-  constexpr int kRunGroups = kRunWeights / Inputs::kGroup;
+  constexpr int kRunGroups = Run::kWeights / Inputs::kGroup;
   const Inputs* inputs = product.inputs + first_token;
   const Strided<float> sums{product.sums + first_token * kPanelRows + first_tile * kLanes, kPanelRows};
   Strided<const std::byte> codes = product.codes.from(first_tile, 0);
@@ -56,7 +62,7 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
         Words weights[kTiles];
         HWY_UNROLL(4)
         for (int tile = 0; tile < kTiles; ++tile) {
-          weights[tile] = in_register(Run::unpack(codes.row(tile), part * Inputs::kGroupSteps + step));
+          weights[tile] = in_register(Run::step(codes.row(tile), part * Inputs::kGroupSteps + step));
         }
         HWY_UNROLL(16)
         for (int i = 0; i < kCount; ++i) {
@@ -90,42 +96,45 @@ HWY_NOINLINE void multiply_chunk(const ChunkProduct<Inputs>& product, int token 
 
 template <class Block>
 void multiply_integer_panel(const PanelProduct& product) {
-  using Inputs = typename TileChunk<Block>::Inputs;
-  using Run = typename TileChunk<Block>::Run;
+  using Chunk = TileChunk<Block>;
+  using Inputs = typename Chunk::Inputs;
+  using Run = typename Chunk::Run;
   // Past this, unpacking the codes once into the first-level cache costs less than doing so in registers each time.
   constexpr int kFewTokens = 9;
+  // The baseline of x86 is too rarely used to repay compiling both ways.
+  constexpr bool kInRegisters = kUnpacksBySteps<Run> && HWY_TARGET != HWY_SSE2;
   GroupFactors factors[Inputs::kGroups * kPanelTiles];
-  Words unpacked[kPanelTiles][kChunkRuns * kRunSteps<Inputs>];
-  const Panel panel = product.panel;
+  Words unpacked[kPanelTiles][kChunkSteps<Inputs>];
+  const Strided<const std::byte> panel{product.panel.data, product.panel.stride};
 
-  start_from_bias(product);
-  for (int column = 0; column < product.columns; column += kChunkColumns) {
-    const TileChunk<Block> chunk(column, product.columns);
-    HWY_UNROLL(1)
-    for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_factors(panel.row(tile), factors + tile);
-    ChunkProduct<Inputs> part{.codes = {panel.data + chunk.codes_start(), panel.stride},
+  clear_sums(product);
+  for (int64_t column = 0; column < product.columns; column += kChunkColumns) {
+    const Chunk chunk(column, product.columns);
+    Chunk::Factors::unpack(panel.from(0, chunk.factors_start), kPanelTiles, chunk.blocks, factors);
+    ChunkProduct<Inputs> part{.codes = panel.from(0, chunk.codes_start),
                               .factors = factors,
-                              .runs = chunk.runs(),
+                              .runs = chunk.runs,
                               .inputs = reinterpret_cast<const Inputs*>(product.inputs.row(column / kChunkColumns)),
                               .tokens = product.tokens,
                               .sums = product.sums};
-    if (product.tokens == 1) {
-      multiply_chunk<Run, 1>(part);
-    } else if (product.tokens <= kFewTokens) {
-      multiply_chunk<Run>(part);
-    } else {
-      HWY_UNROLL(1)
-      for (int tile = 0; tile < kPanelTiles; ++tile) chunk.unpack_codes(panel.row(tile), unpacked[tile]);
-      part.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
-      multiply_chunk<UnpackedRun<Inputs>>(part);
+    if constexpr (kInRegisters) {
+      if (product.tokens <= kFewTokens) {
+        product.tokens == 1 ? multiply_chunk<Run, 1>(part) : multiply_chunk<Run>(part);
+        continue;
+      }
     }
+    unpack_runs<Run>(part.codes, kPanelTiles, chunk.runs, unpacked);
+    part.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
+    part.runs = chunk.columns / Inputs::kGroup;
+    multiply_chunk<UnpackedRun<Inputs>>(part);
   }
+  add_bias(product);
 }
 
 template <class Block>
 FormatKernels integer_kernels() {
   using Inputs = typename TileChunk<Block>::Inputs;
-  return {.coding = {sizeof(Inputs), encode_integers<Inputs, Block::kCodeBias>},
+  return {.coding = {sizeof(Inputs), encode_integers<Inputs, InputChoice<Block>::kBias>},
           .block_bytes = TileChunk<Block>::kBlockBytes,
           .pack_tile = pack_integer_tile<Block>,
           .read_row = read_integer_row<Block>,

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/float_tiles-inl.h"
 #include "backends/cpu/integer_products-inl.h"
+#include "formats/formats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {

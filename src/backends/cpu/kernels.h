@@ -7,7 +7,7 @@
 
 #include "backends/cpu/layout.h"
 #include "backends/cpu/targets.h"
-#include "backends/plan.h"
+#include "quern/format.h"
 
 namespace quern::cpu {
 
@@ -15,6 +15,14 @@ namespace quern::cpu {
 constexpr int kChunkColumns = 256;
 // How far ahead of their reads the kernels prefetch weights.
 constexpr size_t kPrefetchBytes = 1536;
+
+// A matrix as a file stores it. Strides are in bytes.
+struct SourceMatrix {
+  Format format;
+  const std::byte* data;
+  int64_t rows, columns;
+  ptrdiff_t row_stride, block_stride;
+};
 
 // Its rows are tiles.
 using Panel = Strided<std::byte>;
@@ -31,7 +39,7 @@ struct InputCoding {
 // sums[token][row] = bias[row] + the panel's row times the token's input
 struct PanelProduct {
   Panel panel;
-  int columns;
+  int64_t columns;
   std::span<const float> bias;  // from the panel's first row on; zeros after its end
   Strided<std::byte> inputs;    // a row of tokens for each chunk
   int tokens;
@@ -42,7 +50,7 @@ struct FormatKernels {
   InputCoding coding;
   size_t block_bytes;  // of one block of each row of a tile
   // Rows past the end of the matrix repeat its last row.
-  void (*pack_tile)(const Matrix& matrix, int64_t first_row, std::byte* tile);
+  void (*pack_tile)(const SourceMatrix& matrix, int64_t first_row, std::byte* tile);
   void (*read_row)(const std::byte* tile, int row, std::span<float> weights);
   void (*multiply)(const PanelProduct& product);
 };

@@ -17,19 +17,31 @@ namespace quern::cpu::HWY_NAMESPACE {
 
 constexpr ptrdiff_t kPanelRows = kPanelTiles * kLanes;
 
+// The width of the chunk that starts at `column`. A row's last may be short.
+HWY_INLINE int chunk_columns(int64_t column, int64_t columns) {
+  return static_cast<int>(std::min<int64_t>(columns - column, kChunkColumns));
+}
+
 // Where each row of a tile starts in the file.
-inline std::array<const std::byte*, kLanes> source_rows(const Matrix& matrix, int64_t first_row) {
+inline std::array<const std::byte*, kLanes> source_rows(const SourceMatrix& matrix, int64_t first_row) {
   std::array<const std::byte*, kLanes> rows{};
-  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = matrix.row(std::min(first_row + lane, matrix.rows - 1));
+  for (int lane = 0; lane < kLanes; ++lane) {
+    rows[lane] = matrix.data + std::min(first_row + lane, matrix.rows - 1) * matrix.row_stride;
+  }
   return rows;
 }
 
-HWY_INLINE void start_from_bias(const PanelProduct& product) {
-  for (size_t row = 0; row < kPanelRows; row += kLanes) {
-    const Floats bias =
-        row < product.bias.size() ? load_up_to(&product.bias[row], product.bias.size() - row) : hn::Zero(kFloats);
+HWY_INLINE void clear_sums(const PanelProduct& product) {
+  std::fill_n(product.sums, product.tokens * kPanelRows, 0.0F);
+}
+
+// This comes last, or a large bias would make every small term round coarsely.
+inline HWY_NOINLINE void add_bias(const PanelProduct& product) {
+  for (size_t row = 0; row < std::min<size_t>(kPanelRows, product.bias.size()); row += kLanes) {
+    const Floats bias = load_up_to(&product.bias[row], product.bias.size() - row);
     for (int token = 0; token < product.tokens; ++token) {
-      hn::StoreU(bias, kFloats, product.sums + token * kPanelRows + row);
+      float* sums = product.sums + token * kPanelRows + row;
+      hn::StoreU(hn::Add(load_floats(sums), bias), kFloats, sums);
     }
   }
 }

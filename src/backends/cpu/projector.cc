@@ -11,13 +11,9 @@ Projector::Projector(const Weights& weights, Target target, ThreadPool& pool)
       pool_(pool),
       scratch_(pool.threads()) {}
 
-// Where the panels are too few to keep all threads busy to the end, the tokens are divided as well.
 template <class Body>
 void Projector::for_each_task(int64_t panels, const Body& body) {
-  // Enough to repay unpacking a panel, and a multiple of what the kernels take at a time.
-  constexpr size_t kTokenUnit = 48;
-  const size_t wanted_parts = divide_up(pool_.tasks_to_balance(), panels);
-  const size_t part_tokens = round_up(divide_up(tokens_, wanted_parts), kTokenUnit);
+  const size_t part_tokens = tokens_for_each_task(tokens_, panels, pool_);
   const auto parts = static_cast<int64_t>(divide_up(tokens_, part_tokens));
   pool_.for_each(panels * parts, [&](int64_t index, int thread) {
     const size_t first_token = index % parts * part_tokens;
@@ -67,9 +63,8 @@ void Projector::prepare(const Input& input, std::span<const Projection* const> p
     size_t slot = 0;
     while (slot < codings && distinct[slot]->matrix->kernels.coding != coding) ++slot;
     if (slot == codings) distinct[codings++] = &operands_[i];
-    const auto stride = static_cast<ptrdiff_t>(tokens_ * coding.chunk_bytes);
-    auto* inputs = coded_inputs_[slot].reserve<std::byte>(divide_up(columns, kChunkColumns) * stride);
-    operands_[i] = {&matrix, projections[i]->bias, {inputs, stride}};
+    auto* inputs = coded_inputs_[slot].reserve<std::byte>(tokens_ * matrix.input_bytes());
+    operands_[i] = {&matrix, projections[i]->bias, matrix.inputs_at(inputs, tokens_)};
   }
 
   pool_.for_each(std::ssize(input.rows), [&](int64_t token, int thread) {
@@ -84,22 +79,15 @@ void Projector::prepare(const Input& input, std::span<const Projection* const> p
   });
 }
 
-std::span<float> Projector::multiply(const Operand& operand, const Task& task, Buffer& sums) const {
-  const size_t rows = kernels_.panel_rows;
-  const PanelProduct product{.panel = operand.matrix->panel(task.panel),
-                             .columns = operand.matrix->columns,
-                             .bias = operand.bias.empty() ? operand.bias : operand.bias.subspan(task.panel * rows),
-                             .inputs = operand.inputs_from(task.first_token),
-                             .tokens = static_cast<int>(task.tokens),
-                             .sums = sums.reserve<float>(task.tokens * rows)};
-  operand.matrix->kernels.multiply(product);
-  return {product.sums, task.tokens * rows};
+std::span<float> Projector::multiply(const Operand& operand, const Task& task, Buffer& sums) {
+  const std::span bias = operand.bias.subspan(operand.bias.empty() ? 0 : task.panel * operand.matrix->panel_rows());
+  return operand.matrix->multiply(task.panel, bias, operand.inputs_from(task.first_token), task.tokens, sums);
 }
 
 void Projector::deliver(std::span<const float> sums, const Operand& operand, const Task& task, Rows rows,
                         bool add) const {
   const int64_t first = task.panel * kernels_.panel_rows;
-  const int64_t count = std::min<int64_t>(operand.matrix->rows - first, kernels_.panel_rows);
+  const int64_t count = std::min<int64_t>(operand.matrix->source.rows - first, kernels_.panel_rows);
   kernels_.deliver(sums.data(), rows.subspan(task.first_token, task.tokens), first, static_cast<int>(count), add);
 }
 

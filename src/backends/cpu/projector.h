@@ -38,9 +38,7 @@ class Projector {
     std::span<const float> bias;
     Strided<std::byte> inputs;
 
-    [[nodiscard]] Strided<std::byte> inputs_from(size_t token) const {
-      return inputs.from(0, token * matrix->kernels.coding.chunk_bytes);
-    }
+    [[nodiscard]] Strided<std::byte> inputs_from(size_t token) const { return matrix->from_token(inputs, token); }
   };
   // One panel times some of the tokens.
   struct Task {
@@ -54,7 +52,7 @@ class Projector {
   void prepare(const Input& input, std::span<const Projection* const> projections);
   template <class Body>
   void for_each_task(int64_t panels, const Body& body);
-  std::span<float> multiply(const Operand& operand, const Task& task, Buffer& sums) const;
+  static std::span<float> multiply(const Operand& operand, const Task& task, Buffer& sums);
   void deliver(std::span<const float> sums, const Operand& operand, const Task& task, Rows rows, bool add) const;
 
   const Weights& weights_;

@@ -1,6 +1,6 @@
 quern_test(cpu
   SOURCES
-    executor_test.cc kernels_test.cc system_test.cc
+    executor_test.cc kernels_test.cc products_test.cc system_test.cc
 
     attention_kernels_test.cc
 

@@ -1,6 +1,7 @@
 // Threads and memory.
 #include <gmock/gmock.h>
 #include <sched.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -9,6 +10,7 @@
 #include <numeric>
 
 #include "backends/cpu/memory.h"
+#include "backends/cpu/shared_pool.h"
 #include "backends/cpu/thread_count.h"
 #include "backends/cpu/thread_pool.h"
 #include "gguf/file_testing.h"
@@ -66,6 +68,31 @@ TEST(ThreadPool, SleepsWhenIdleAndWakesForWork) {
     ASSERT_NE(worker, 0);
     while (!is_asleep(worker)) std::this_thread::yield();
   }
+}
+
+constexpr int64_t kMuchWork = int64_t{1} << 30;
+
+TEST(SharedPool, HasTheStreamsThreadsOnlyForLargeWork) {
+  EXPECT_EQ(cpu::SharedPool({.threads = 3}, 1000)->threads(), 1);
+  EXPECT_EQ(cpu::SharedPool({.threads = 3}, kMuchWork)->threads(), 3);
+  EXPECT_EQ(cpu::SharedPool({.threads = 2}, kMuchWork)->threads(), 2);
+  EXPECT_EQ(cpu::SharedPool({}, kMuchWork)->threads(), cpu::default_thread_count());
+}
+
+// This hangs if the child waits for its parent's loan or workers.
+TEST(SharedPool, WorksInAChildForkedDuringALoan) {
+  const cpu::SharedPool loan({.threads = 2}, kMuchWork);
+  const pid_t child = fork();
+  if (child == 0) {
+    std::latch both(2);
+    cpu::SharedPool({.threads = 2}, kMuchWork)->for_each(2, [&](int64_t /*task*/, int /*thread*/) {
+      both.arrive_and_wait();
+    });
+    _exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
 }
 
 class ThreadCount : public testing::Test {
