@@ -29,7 +29,7 @@ endforeach()
 
 if(QUERN_TESTS)
   enable_testing()
-  foreach(folder formats gguf backends models text engine)
+  foreach(folder formats gguf backends models text engine selftest)
     add_subdirectory(tests/${folder})
   endforeach()
 endif()

@@ -40,9 +40,9 @@ sanitize: setup
 	$(CTEST) --test-dir $(BUILD)/sanitize
 
 gpu-sanitize: configure
-	cmake --build $(BUILD) --target backends_test
+	cmake --build $(BUILD) --target quern
 	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/backends_test --gtest_filter='*cuda*' || exit; \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/quern selftest --device cuda --cases 2 --skip huge || exit; \
 	done
 
 clean:

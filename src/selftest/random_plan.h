@@ -30,6 +30,9 @@ struct PlanShape {
   bool tied = false;
 };
 
+// For a build with few formats.
+inline Format or_q4_0(Format format) { return find_format(static_cast<uint32_t>(format)) ? format : Q4_0::kFormat; }
+
 // A plan whose queries, keys, values and logits have a root mean square near 1. Its attention is peaked and each step
 // outweighs the embedding, so that a fault in any part shows in the logits.
 Plan random_plan(const PlanShape& shape, RandomWeights& random);

@@ -29,13 +29,13 @@ std::string command_for(std::string_view test, uint64_t seed) {
 
 class PropertyTest : public testing::Test {
  public:
-  PropertyTest(const Property& property, Workbench& workbench) : property_(property), workbench_(workbench) {}
+  PropertyTest(const Property& property, Rig& rig) : property_(property), rig_(rig) {}
 
   void TestBody() override {
     const std::string name = property_.operation + "." + property_.name;
     const int count = property_.cases == 1 ? 1 : current.cases.value_or(property_.cases);
     for (int i = 0; i < count; ++i) {
-      Case test(workbench_, current.device, name, current.seed + i);
+      Case test(rig_, name, current.seed + i);
       try {
         property_.check(test);
       } catch (const Skipped& skipped) {
@@ -55,7 +55,7 @@ class PropertyTest : public testing::Test {
 
  private:
   const Property& property_;
-  Workbench& workbench_;
+  Rig& rig_;
 };
 
 std::string indented(std::string_view text) {
@@ -120,15 +120,15 @@ const Settings& settings() { return current; }
 
 bool run_suite(const Settings& settings, const Print& print) {
   current = settings;
-  const std::unique_ptr<Workbench> workbench = open_workbench(settings.device);
+  Rig rig(settings.device);
   std::vector<Property> properties;
   for (const auto add : {add_block_properties, add_product_properties, add_attention_properties, add_row_properties,
-                         add_element_properties}) {
+                         add_element_properties, add_huge_properties}) {
     add(properties);
   }
   for (const Property& property : properties) {
     testing::RegisterTest(property.operation.c_str(), property.name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
-                          [&] { return new PropertyTest(property, *workbench); });
+                          [&] { return new PropertyTest(property, rig); });
   }
 
   testing::InitGoogleTest();

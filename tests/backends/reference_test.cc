@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "backends/reference/operations.h"
-#include "backends/trial.h"
+#include "selftest/plans/trial.h"
 #include "selftest/random_plan.h"
 
 namespace quern::test {

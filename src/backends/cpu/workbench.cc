@@ -38,15 +38,14 @@ class HostWorkbench final : public Workbench {
   }
 
   void stream_read(const std::byte* from, size_t bytes) override {
-    share(bytes, [&](size_t first, size_t count) { peak_kernels_for(chosen_target()).read(from + first, count); });
+    share(bytes, [&](size_t first, size_t count) { kernels_.read(from + first, count); });
   }
 
   double multiply(bool is_quantized) override {
-    const PeakKernels& kernels = peak_kernels_for(chosen_target());
     const SharedPool pool(stream(), std::numeric_limits<int64_t>::max());
     std::atomic<int64_t> operations = 0;
     pool->for_each(16 * pool->threads(), [&](int64_t /*task*/, int /*thread*/) {
-      operations += (is_quantized ? kernels.multiply_bytes : kernels.multiply_floats)();
+      operations += (is_quantized ? kernels_.multiply_bytes : kernels_.multiply_floats)();
     });
     return static_cast<double>(operations);
   }
@@ -60,6 +59,7 @@ class HostWorkbench final : public Workbench {
   }
 
   int threads_;
+  const PeakKernels& kernels_ = peak_kernels_for(chosen_target());
 };
 
 }  // namespace

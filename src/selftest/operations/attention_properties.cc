@@ -7,7 +7,6 @@
 
 #include "backends/reference/operations.h"
 #include "quern/attention.h"
-#include "selftest/operations/product_tolerance.h"
 #include "selftest/operations/properties.h"
 
 namespace quern::test {
@@ -19,6 +18,7 @@ struct Sizes {
   int head_size, kv_heads, group;
   int64_t sequences, tokens;
   int64_t past;  // of the longest sequence
+  bool has_huge_cache = false;
 };
 
 enum class Contents {
@@ -56,7 +56,7 @@ class Scene {
       lengths = &test.ids("lengths", {sizes.sequences},
                           [&](int64_t) { return random.one_in(10) ? 0 : random.between(1, positions()); });
     }
-    lay_out_pages();
+    lay_out_pages(sizes.has_huge_cache);
     cuts_ = &test.ids("cuts", {2 * sizes.sequences}, [&](int64_t i) { return i % 2 * random.between(0, past(i / 2)); });
     for (const bool is_value : {false, true}) {
       past_[is_value] = &rows(is_value ? "past values" : "past keys", has_lengths ? positions() : sizes.past, is_value,
@@ -122,10 +122,19 @@ class Scene {
   [[nodiscard]] KvCache cache_on(Device device, void* data = nullptr) const {
     return {data, type_, pool_pages, sizes_.kv_heads, sizes_.head_size, device};
   }
-  [[nodiscard]] KvCache cache(const Side& on) const { return cache_on(on(*memory_).device, on(*memory_).data); }
+  [[nodiscard]] KvCache cache(const Side& on) const {
+    KvCache own = cache_on(on(*memory_).device, on(*memory_).data);
+    if (on.is_reference) return own;
+    own.data = static_cast<std::byte*>(own.data) - unused_pages_ * page_bytes();
+    own.pages += unused_pages_;
+    return own;
+  }
+  [[nodiscard]] int64_t page_bytes() const {
+    return static_cast<int64_t>(cache_on(test_.device()).bytes()) / pool_pages;
+  }
 
   // Pages are in no order, and the entries after a sequence's last are -1.
-  void lay_out_pages() {
+  void lay_out_pages(bool is_huge) {
     const auto needed = [&](int64_t sequence) {
       return pages_for(past(sequence) + (lengths != nullptr ? 0 : sizes_.tokens));
     };
@@ -141,7 +150,12 @@ class Scene {
     type_ = test_.random.pick({CacheType::kF16, CacheType::kQ8_0});
     test_.note(fmt::format("cache: {} pages of {}, the longest past {}", pool_pages,
                            type_ == CacheType::kF16 ? "F16" : "Q8_0", sizes_.past));
+    if (is_huge) test_.set_style(Style::kFar);
     memory_ = &test_.opaque("the cache", cache_on(test_.device()).bytes(), cache_on({DeviceKind::kReference}).bytes());
+    if (!is_huge) return;
+    test_.set_style(Style::kDense);
+    unused_pages_ = Rig::kFar / page_bytes();
+    test_.renumber(*pages, [&](double page) { return page < 0 ? page : page + static_cast<double>(unused_pages_); });
   }
 
   const Array& rows(const char* name, int64_t tokens, bool is_value, const std::function<int64_t(int64_t)>& start) {
@@ -161,10 +175,9 @@ class Scene {
   // output in proportion to its own size.
   [[nodiscard]] Vector row_deviations() const {
     const size_t head_size = sizes_.head_size;
-    // Query and key are rounded to F16, and so are probability and value. Two Q8_0 caches may round apart, by steps of
-    // 3 deviations / 127.
+    // Query and key are rounded to F16, and so are probability and value. Two Q8_0 caches may round apart.
     const bool rounds_apart = type_ == CacheType::kQ8_0 && contents_ == Contents::kAny;
-    const double pair_variance = 2 * kHalfNoise * kHalfNoise + (rounds_apart ? 2 * std::pow(3 / 127., 2) / 12 : 0);
+    const double pair_variance = 2 * kHalfNoise * kHalfNoise + (rounds_apart ? 2 * kByteNoise * kByteNoise : 0);
     const double alibi_error = options.alibi_max_bias != 0 ? kUnitError * static_cast<double>(positions()) : 0;
     // A short head is mostly the peak of its block, and says little about the size of its own row.
     const bool is_short = head_size < kBlock;
@@ -188,6 +201,7 @@ class Scene {
   Sizes sizes_;
   Contents contents_;
   CacheType type_ = CacheType::kF16;
+  int64_t unused_pages_ = 0;  // that come first in the device's cache
   const Array *memory_ = nullptr, *cuts_ = nullptr;
   std::array<const Array*, 2> past_{}, new_{};  // keys and values
 };
@@ -313,6 +327,14 @@ void add_attention_properties(Properties& properties) {
   properties.push_back({"attention", "long_contexts", 14, check_long_context});
   properties.push_back({"attention", "hidden_rows", 6, check_hidden_rows});
   properties.push_back({"attention", "many_rows", 2, check_many_rows});
+  properties.push_back({"attention", "huge_cache", 6, [](Case& test) {
+                          test.set_style(Style::kDense);
+                          check_attention(test, {64, 2, 2, 1, test.in_turn({1, 70}), 150, true}, Contents::kExact);
+                        }});
+  properties.push_back({"attention", "huge_strides", 4, [](Case& test) {
+                          test.set_style(Style::kFar);
+                          check_attention(test, {64, 3, 1, 2, test.in_turn({1, 70}), 150}, Contents::kExact);
+                        }});
   properties.push_back({"attention", "bad_pages", 12, check_bad_page});
 }
 

@@ -50,7 +50,7 @@ void check_get_rows(Case& test, Format format, const Shape& shape, int64_t rows)
 
 void check_bad_id(Case& test) {
   constexpr int64_t kRows = 5, kIds = 7, kColumns = 256;
-  const LookUp look_up(test, all_formats()[test.random.bits() % all_formats().size()].format, {kIds, kColumns}, kRows);
+  const LookUp look_up(test, any_format(test), {kIds, kColumns}, kRows);
   const int64_t bad = test.random.between(0, kIds - 1);
   test.spoil(look_up.ids, bad, bad_id(test, look_up.ids, kRows));
   if (!test.run_spoilt(look_up)) return;
@@ -84,6 +84,12 @@ void add_block_properties(Properties& properties) {
   properties.push_back({"get_rows", "many_rows", 3, [](Case& test) {
                           check_get_rows(test, format_named("F16"), many_rows(test, 3), kPastGridLimit);
                         }});
+  properties.push_back({"dequantize", "huge_strides", 6, [](Case& test) {
+                          const BlockArray blocks = random_blocks(test, any_format(test), far_apart(test, 512));
+                          check_dequantize(test, blocks, test.float_type());
+                        }});
+  properties.push_back({"get_rows", "huge_strides", 6,
+                        [](Case& test) { check_get_rows(test, any_format(test), far_apart(test, 512), 2); }});
   properties.push_back({"get_rows", "bad_ids", 12, check_bad_id});
 }
 

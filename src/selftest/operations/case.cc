@@ -54,6 +54,13 @@ std::string element_name(const Array& array, int64_t i) {
 
 bool is_written(const Array& array) { return array.role != Role::kInput && array.role != Role::kOrderedInput; }
 
+// In bytes.
+Extents device_strides(const Array& array) {
+  Extents strides = array.layout.strides;
+  if (array.near_bytes < array.layout.bytes) strides[0] += Rig::kFar;
+  return strides;
+}
+
 // How much of a result's distance from the reference's its own rounding can't explain.
 double excess(DataType type, double actual, double expected) {
   if (std::isinf(actual)) return 0;
@@ -65,10 +72,9 @@ double excess(DataType type, double actual, double expected) {
 
 }  // namespace
 
-Case::Case(Workbench& workbench, Device device, std::string_view test, uint64_t number)
+Case::Case(Rig& rig, std::string_view test, uint64_t number)
     : random(seed_of(test, number)),
-      workbench_(workbench),
-      device_(device),
+      rig_(rig),
       number_(number),
       style_(random.pick({Style::kDense, Style::kDense, Style::kAligned, Style::kAny, Style::kAny})) {
   if (random.one_in(2)) common_type_ = random.float_type();
@@ -81,8 +87,19 @@ PerElement Case::normal(double mean, double deviation) {
 Array& Case::place(std::string name, Role role, const Shape& shape, Element element) {
   const Layout layout =
       lay_out(random, role == Role::kOpaque ? Style::kDense : style_, shape, element, role == Role::kInput);
-  return arrays_.emplace_back(Array{std::move(name), role, shape, layout, element.bytes,
-                                    std::vector(layout.bytes, kNanByte), workbench_.allocate(layout.bytes)});
+  Array& array = arrays_.emplace_back(Array{std::move(name), role, shape, layout, element.bytes});
+  array.image.assign(layout.bytes, kNanByte);
+  array.near_bytes = layout.bytes;
+  const bool is_cut = shape.rank > 0 && shape[0] == 2;
+  if (style_ != Style::kFar || !(is_cut || role == Role::kOpaque)) {
+    array.memory = workbench().allocate(layout.bytes);
+    return array;
+  }
+  array.memory = {rig_.expanse() + expanse_used_ + (is_cut ? 0 : Rig::kFar), [](std::byte*) {}};
+  expanse_used_ += layout.bytes + -layout.bytes % 256 + 256;
+  if (expanse_used_ > Rig::kRoomAfterFar) throw Failure("the case is too large for the far style");
+  if (is_cut) array.near_bytes = layout.origin + layout.strides[0];
+  return array;
 }
 
 Array& Case::array(std::string name, Role role, DataType type, const Shape& shape, const PerElement& value) {
@@ -92,8 +109,8 @@ Array& Case::array(std::string name, Role role, DataType type, const Shape& shap
   const DataType wide = is_integer(type) ? DataType::kI64 : DataType::kF64;
   array.dense.resize(shape.elements() * size_of(wide));
   array.on_reference = {array.dense.data(), wide, shape, kReference};
-  array.on_device = {shape.elements() == 0 ? nullptr : array.memory.get() + layout.origin, type, shape, device_};
-  for (int i = 0; i < shape.rank; ++i) array.on_device.strides[i] = layout.strides[i] / size;
+  array.on_device = {shape.elements() == 0 ? nullptr : array.memory.get() + layout.origin, type, shape, device()};
+  for (int i = 0; i < shape.rank; ++i) array.on_device.strides[i] = device_strides(array)[i] / size;
   note(fmt::format("{}: {} {}, strides {}, {} bytes past a multiple of 64", array.name, name_of(type),
                    list_of(shape.sizes, shape.rank), list_of(array.on_device.strides, shape.rank), layout.origin % 64));
   if (role == Role::kOutput) return array;
@@ -131,7 +148,7 @@ std::pair<Array&, Array&> Case::input_and_output(const Shape& shape, const PerEl
 Array& Case::opaque(std::string name, size_t device_bytes, size_t reference_bytes) {
   Array& array = place(std::move(name), Role::kOpaque, {}, {static_cast<int>(device_bytes), 1});
   array.dense.assign(reference_bytes, kNanByte);
-  array.on_device = {.data = array.memory.get() + array.layout.origin, .device = device_};
+  array.on_device = {.data = array.memory.get() + array.layout.origin, .device = device()};
   array.on_reference = {.data = array.dense.data(), .device = kReference};
   return array;
 }
@@ -147,10 +164,10 @@ BlockArray Case::blocks(std::string name, Format format, const Shape& shape, std
                    [&](int64_t i, int64_t at) { std::memcpy(&array.image[at], &bytes[i * size], size); });
   for_each_element(in_blocks, layout,
                    [&](int64_t i, int64_t at) { std::memcpy(&array.dense[i * size], &array.image[at], size); });
-  workbench_.copy(array.memory.get(), array.image.data(), array.image.size());  // for packing, which precedes run()
+  upload(array);  // for packing, which precedes run()
   note(fmt::format("{}: {} {}, strides {} in bytes, {} bytes past a multiple of 64", array.name, info.name,
-                   list_of(shape.sizes, shape.rank), list_of(layout.strides, shape.rank), layout.origin % 64));
-  return {.on_device = {array.memory.get() + layout.origin, format, shape, device_, layout.strides},
+                   list_of(shape.sizes, shape.rank), list_of(device_strides(array), shape.rank), layout.origin % 64));
+  return {.on_device = {array.memory.get() + layout.origin, format, shape, device(), device_strides(array)},
           .on_host = {&array.image[layout.origin], format, shape, {}, layout.strides},
           .on_reference = {array.dense.data(), format, shape, kReference}};
 }
@@ -162,16 +179,30 @@ void Case::spoil(Array& array, int64_t element, double value) {
   note(fmt::format("{} is {}", element_name(array, element), value));
 }
 
+void Case::renumber(Array& array, const std::function<double(double)>& on_device) {
+  for_each_element(array.shape, array.layout, [&](int64_t i, int64_t at) {
+    store(array.on_device.type, &array.image[at], on_device(array.given[i]));
+  });
+}
+
+void Case::upload(const Array& array) const {
+  const int64_t near = array.near_bytes, far = array.layout.bytes - near;
+  workbench().copy(array.memory.get(), array.image.data(), near);
+  if (far > 0) workbench().copy(array.memory.get() + near + Rig::kFar, &array.image[near], far);
+}
+
 void Case::upload(std::byte poison) {
   for (Array& array : arrays_) {
     if (array.role == Role::kOutput || array.role == Role::kOpaque) std::ranges::fill(array.image, poison);
-    workbench_.copy(array.memory.get(), array.image.data(), array.image.size());
+    upload(array);
   }
 }
 
-std::vector<std::byte> Case::download(const Array& array) {
+std::vector<std::byte> Case::download(const Array& array) const {
+  const int64_t near = array.near_bytes, far = array.layout.bytes - near;
   std::vector<std::byte> bytes(array.image.size());
-  workbench_.copy(bytes.data(), array.memory.get(), bytes.size());
+  workbench().copy(bytes.data(), array.memory.get(), near);
+  if (far > 0) workbench().copy(&bytes[near], array.memory.get() + near + Rig::kFar, far);
   return bytes;
 }
 
@@ -207,19 +238,19 @@ void Case::run(const Call& call) {
 
   for (const bool is_repeat : {false, true}) {
     upload(is_repeat ? kNanByte : kLargeByte);
-    const Side side{.is_reference = false, .stream = {workbench_.stream().handle, is_repeat ? 1 : 0}};
+    const Side side{.is_reference = false, .stream = {workbench().stream().handle, is_repeat ? 1 : 0}};
     if (is_repeat && number_ % 4 == 0) {  // graphs are slow to make
-      workbench_.record([&] { call(side); })();
+      workbench().record([&] { call(side); })();
     } else {
       call(side);
     }
-    workbench_.wait();
+    workbench().wait();
     for (Array& array : arrays_) collect(array, is_repeat);
   }
 }
 
 bool Case::run_spoilt(const Call& call) {
-  if (device_.kind == DeviceKind::kCuda) return run(call), true;
+  if (device().kind == DeviceKind::kCuda) return run(call), true;
   upload(kLargeByte);
   try {
     call({.is_reference = false});

@@ -12,22 +12,15 @@
 #include <vector>
 
 #include "backends/reference/elements.h"
-#include "backends/workbench.h"
+#include "selftest/noise.h"
 #include "selftest/operations/layout.h"
+#include "selftest/operations/rig.h"
 
 namespace quern::test {
 
 using reference::Vector;
 
-// The largest relative error of one rounding to F32.
-constexpr double kUnitError = 0x1p-24;
-// Arithmetic may flush results below this to zero.
-constexpr double kLeastFloat = 0x1p-126;
-
 struct Failure : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-struct Skipped : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -50,6 +43,7 @@ struct Array {
   int element_bytes;
   std::vector<std::byte> image;  // of the device's memory before a call
   Workbench::Memory memory;
+  int64_t near_bytes;            // the rest of the image lies Rig::kFar further on
   std::vector<std::byte> dense;  // the reference's memory
 
   Tensor on_device, on_reference;
@@ -76,10 +70,11 @@ using Call = std::function<void(const Side&)>;
 class Case {
  public:
   // The test's name and the number decide everything in the case.
-  Case(Workbench& workbench, Device device, std::string_view test, uint64_t number);
+  Case(Rig& rig, std::string_view test, uint64_t number);
 
-  [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] Workbench& workbench() const { return workbench_; }
+  [[nodiscard]] Rig& rig() const { return rig_; }
+  [[nodiscard]] Device device() const { return rig_.device(); }
+  [[nodiscard]] Workbench& workbench() const { return rig_.workbench(); }
   [[nodiscard]] uint64_t number() const { return number_; }
   // Successive cases take the choices in turn.
   template <class T>
@@ -98,11 +93,12 @@ class Case {
   Array& output(std::string name, DataType type, const Shape& shape);
   // An input and an output of one shape, which now and then are one array.
   std::pair<Array&, Array&> input_and_output(const Shape& shape, const PerElement& value);
-  // Poisoned before each call.
+  // Poisoned before each call. In the far style, Rig::kFar bytes of the device's memory come before it.
   Array& opaque(std::string name, size_t device_bytes, size_t reference_bytes);
   // `bytes` has the blocks side by side.
   BlockArray blocks(std::string name, Format format, const Shape& shape, std::span<const std::byte> bytes);
-  // Gives the device another value than the reference.
+  // These give the device other values than the reference: one, or each as a function of the reference's.
+  void renumber(Array& array, const std::function<double(double)>& on_device);
   void spoil(Array& array, int64_t element, double value);
   void note(const std::string& text) { description_ += text + '\n'; }
 
@@ -126,20 +122,22 @@ class Case {
 
  private:
   Array& place(std::string name, Role role, const Shape& shape, Element element);
+
+  void upload(const Array& array) const;
   void upload(std::byte poison);
-  std::vector<std::byte> download(const Array& array);
+  [[nodiscard]] std::vector<std::byte> download(const Array& array) const;
   void collect(Array& array, bool is_repeat);
   // Gives the root mean square of the shares of their slack that the results took.
   double compare(const Array& out, const PerElement& slack);
 
-  Workbench& workbench_;
-  Device device_;
+  Rig& rig_;
   uint64_t number_;
   Style style_;
   std::optional<DataType> common_type_;
   std::deque<Array> arrays_;
   std::string description_;
   double share_of_tolerance_ = 0;
+  int64_t expanse_used_ = 0;
 };
 
 }  // namespace quern::test

@@ -9,6 +9,7 @@ enum class Style {
   kDense,    // what the fastest paths want
   kAligned,  // dense rows at multiples of 16 bytes, with gaps and in any order
   kAny,      // permuted, padded, stepped, reversed, broadcast and misaligned
+  kFar,      // dense, but a first dimension of 2 has a stride past 2^31 elements
 };
 
 // In bytes. The allocation has guard bytes at both ends.

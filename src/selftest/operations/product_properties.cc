@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "quern/products.h"
@@ -185,6 +186,22 @@ void check_odd_sizes(Case& test, Format format) {
   check_matmul(test, format, {is_tiny ? 3 : 35, columns}, {is_tiny ? 2 : test.in_turn({8, 9}), columns});
 }
 
+// More tiles than a GPU has multiprocessors, and more than any cache of the CPU's kernels holds.
+void check_large(Case& test) {
+  const auto [rows, columns, tokens] = test.in_turn<std::array<int64_t, 3>>(
+      {{17'001, 256, 3}, {530, 8448, 16}, {2200, 2048, 50}, {9000, 256, 260}, {1100, 512, 2060}});
+  check_matmul(test, any_format(test), {rows, columns}, {tokens, columns});
+}
+
+// It spoils its own token, and no other.
+void check_nan_input(Case& test) {
+  const int64_t tokens = test.in_turn({3, 12, 40, 150}), rows = 40, columns = 512;
+  const BlockArray blocks = random_blocks(test, any_format(test), {rows, columns});
+  const int64_t spoilt = test.random.between(0, tokens * columns - 1);
+  Array& x = test.input("x", {tokens, columns}, [&](int64_t i) { return i == spoilt ? NAN : test.random.normal(); });
+  check_matmul(test, {test, blocks, x, {tokens, rows}});
+}
+
 struct Routing {
   int64_t experts, tokens, slots;
 };
@@ -225,6 +242,31 @@ void check_experts(Case& test, Format format, Routing routing, MatrixSize size, 
   });
 }
 
+// More than 2^31 weights. Each expert starts a block after the one before, so that the blocks are those of just two
+// matrices, which are the first expert and the last.
+void check_huge_stack(Case& test) {
+  constexpr int64_t kSize = 512, kLast = kSize * kSize / Q8_0::kBlockWeights, kSlots = 2;
+  test.rig().require_memory(kLast * kLast * sizeof(Q8_0));
+  test.set_style(Style::kDense);
+  BlockArray blocks = random_blocks(test, Q8_0::kFormat, {2, kSize, kSize});
+  blocks.on_device.shape.sizes[0] = kLast + 1;
+  blocks.on_device.strides[0] = sizeof(Q8_0);
+  blocks.on_host = blocks.on_device;  // which spares a GPU the transfer
+  constexpr int64_t kTokens = 71;
+  Array& x = test.input("x", {kTokens, kSize}, activations(test, kSize));
+  Array& ids = test.ids("ids", {kTokens, kSlots}, [&](int64_t i) { return i % 3 != 0; });
+  test.renumber(ids, [](double id) { return id * kLast; });
+  const Product product(test, blocks, x, {kTokens, kSlots, kSize}, false);
+  test.run([&](const Side& on) {
+    for (const int first : {0, 1}) {  // one token, and then many
+      const auto part = [&](const Array& all) { return slice(on(all), 0, first, first == 0 ? 1 : kTokens - 1); };
+      expert_matmul(product.weights(on), part(x), part(ids), part(product.out), {}, on.stream);
+    }
+  });
+  product.expect_right(test,
+                       [&](int64_t row) { return std::pair(static_cast<int64_t>(ids.given[row]), row / kSlots); });
+}
+
 void check_random_experts(Case& test, Format format) {
   Random& random = test.random;
   const auto most = test.in_turn<int64_t>({1, 8, 40, 600, 3, 150});
@@ -255,6 +297,17 @@ void add_product_properties(Properties& properties) {
   properties.push_back({"matmul", "many_tokens", 3, [=](Case& test) {
                           check_matmul(test, format_named("F16"), {3, 8}, many_rows(test, 8));
                         }});
+  properties.push_back({"matmul", "large", 5, check_large});
+  properties.push_back({"matmul", "nan_input", 16, check_nan_input});
+  properties.push_back({"matmul", "huge_strides", 6, [](Case& test) {
+                          const Shape inputs = far_apart(test, 256);
+                          check_matmul(test, any_format(test), {35, 256}, inputs);
+                        }});
+  properties.push_back({"expert_matmul", "huge_strides", 4, [](Case& test) {
+                          test.set_style(Style::kFar);
+                          check_experts(test, any_format(test), {3, 2, test.in_turn({3, 40})}, {35, 256});
+                        }});
+  properties.push_back({"expert_matmul", "huge", 1, check_huge_stack});
   properties.push_back({"expert_matmul", "many_pairs", 2, [=](Case& test) {
                           const int64_t slots = test.in_turn({1, 8});
                           check_experts(test, format_named("F16"), {7, kPastGridLimit / slots, slots}, {3, 8});

@@ -4,9 +4,6 @@
 
 namespace quern::test {
 
-// The root mean square of the relative error of rounding to F16, at its worst.
-constexpr double kHalfNoise = 0x1p-11 / 1.732;
-
 // The deviation that a device's roundings give the product of a row of weights and a row of inputs.
 class ProductNoise {
  public:

@@ -40,6 +40,16 @@ void add_on_shapes(Properties& properties, const std::string& operation, int lea
   properties.push_back({operation, "many_rows", 3, [=](Case& test) {
                           check(test, many_rows(test, test.random.pick({1, 2, 3})));
                         }});
+  properties.push_back({operation, "huge_strides", 6, [=](Case& test) {
+                          check(test, far_apart(test, test.random.pick({24, 131, 4096}), least_rank));
+                        }});
+}
+
+Shape far_apart(Case& test, int64_t columns, int least_rank) {
+  test.set_style(Style::kFar);
+  std::vector<int64_t> sizes(std::max(test.in_turn({2, 3, 4}), least_rank), 3);
+  sizes.front() = 2, sizes.back() = columns;
+  return Shape(sizes);
 }
 
 Shape many_rows(const Case& test, int64_t columns) {

@@ -2,9 +2,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <tuple>
+#include <iterator>
 
-#include "backends/trial.h"
+#include "selftest/plans/trial.h"
 #include "selftest/random_plan.h"
 
 namespace quern::test {
@@ -44,10 +44,24 @@ std::vector<Case> format_cases() {
   return cases;
 }
 
+// A gate and an up matrix of unlike formats, with enough tokens for any kernel of prefill.
+std::vector<Case> gate_cases() {
+  const std::span<const FormatInfo> formats = all_formats();
+  std::vector<Case> cases;
+  for (size_t i = 0; i < formats.size(); i += 3) {
+    const FormatInfo &gate = formats[i], &up = formats[(i + formats.size() / 2) % formats.size()];
+    PlanShape shape{
+        .formats = std::vector(9, F16::kFormat), .vocabulary = 101, .heads = 1, .kv_heads = 1, .hidden = 352};
+    shape.formats[5] = gate.format, shape.formats[6] = up.format;
+    cases.push_back({fmt::format("gate_{}_up_{}", gate.name, up.name), shape, {140, 5, 1}});
+  }
+  return cases;
+}
+
 // A lone product has the tightest tolerance.
 std::vector<Case> product_cases() {
   std::vector<Case> cases;
-  for (const int columns : {32, 96, 192, 576, 2304}) {
+  for (const int columns : {32, 48, 96, 192, 576, 2304}) {
     for (const Format format : formats_for(columns)) {
       cases.push_back({fmt::format("{}_by_{}", format_info(format).name, columns),
                        {.formats = {format}, .width = columns, .vocabulary = 131, .layers = 0},
@@ -99,8 +113,8 @@ std::vector<Case> feature_cases() {
       {"plain_silu", {.gated = false}},
       {"plain_gelu", {.gated = false, .activation = kGelu}},
       {"mixed_formats_in_narrow_heads",
-       {.formats = {Q8_0::kFormat, Q4_1::kFormat, F16::kFormat}, .heads = 2, .kv_heads = 1, .head_size = 48}},
-      {"like_qwen2", {.formats = {Q5_K::kFormat}, .layers = 2, .biases = true, .rope = kHalfSplit}},
+       {.formats = {Q8_0::kFormat, or_q4_0(Q4_1::kFormat), F16::kFormat}, .heads = 2, .kv_heads = 1, .head_size = 48}},
+      {"like_qwen2", {.formats = {or_q4_0(Q5_K::kFormat)}, .layers = 2, .biases = true, .rope = kHalfSplit}},
       {"like_qwen3", {.layers = 2, .head_size = 128, .head_norms = true, .rope = kHalfSplit, .tied = true}},
       {"like_gpt2",
        {.formats = {Q8_0::kFormat},
@@ -141,39 +155,29 @@ std::vector<Case> length_cases() {
   };
   for (const int tokens : {2, 3, 8, 16, 17, 33, 64, 65, 128, 129, 257, 300}) {
     PlanShape shape = small(tokens % 2 == 0 ? 64 : 128);
-    if (tokens % 2 == 1) shape.formats = {Q4_1::kFormat};
+    if (tokens % 2 == 1) shape.formats = {or_q4_0(Q4_1::kFormat)};
     cases.push_back({fmt::format("prefill_{}", tokens), shape, {tokens, 1}});
   }
   return cases;
 }
 
-using DeviceAndCase = std::tuple<std::string, Case>;
-
-class Plans : public DeviceTest, public testing::WithParamInterface<DeviceAndCase> {
- protected:
-  void SetUp() override { use_device(std::get<std::string>(GetParam())); }
-};
-
-TEST_P(Plans, Match) {
-  const Case& test = std::get<Case>(GetParam());
-  RandomWeights random(1);
-  Trial(random_plan(test.shape, random), device_).run(test.pieces);
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  for (const auto more :
+       {product_cases, format_cases, gate_cases, feature_cases, head_cases, length_cases, shape_cases}) {
+    std::ranges::move(more(), std::back_inserter(cases));
+  }
+  return cases;
 }
 
-auto on_all_devices(const std::vector<Case>& cases) {
-  return testing::Combine(all_devices(), testing::ValuesIn(cases));
+class PlanShapes : public DeviceTest, public testing::WithParamInterface<Case> {};
+
+TEST_P(PlanShapes, Match) {
+  RandomWeights random(settings().seed + 1);
+  Trial(random_plan(GetParam().shape, random), device_).run(GetParam().pieces);
 }
 
-std::string label(const testing::TestParamInfo<DeviceAndCase>& info) {
-  return std::get<std::string>(info.param) + "_" + std::get<Case>(info.param).name;
-}
-
-INSTANTIATE_TEST_SUITE_P(Products, Plans, on_all_devices(product_cases()), label);
-INSTANTIATE_TEST_SUITE_P(Formats, Plans, on_all_devices(format_cases()), label);
-INSTANTIATE_TEST_SUITE_P(Features, Plans, on_all_devices(feature_cases()), label);
-INSTANTIATE_TEST_SUITE_P(Heads, Plans, on_all_devices(head_cases()), label);
-INSTANTIATE_TEST_SUITE_P(Lengths, Plans, on_all_devices(length_cases()), label);
-INSTANTIATE_TEST_SUITE_P(Shapes, Plans, on_all_devices(shape_cases()), label);
+INSTANTIATE_TEST_SUITE_P(, PlanShapes, testing::ValuesIn(all_cases()), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace quern::test

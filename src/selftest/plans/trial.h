@@ -9,24 +9,13 @@
 #include <vector>
 
 #include "backends/devices.h"
+#include "selftest/selftest.h"
 
 namespace quern::test {
 
-// Every conformance test runs once on each of these, and has the device's name in its own.
-inline auto all_devices() { return testing::Values<std::string>("cpu", "cuda"); }
-inline std::string device_label(const testing::TestParamInfo<std::string>& info) { return info.param; }
-
-// A test that is skipped where its device is missing.
 class DeviceTest : public testing::Test {
  protected:
-  void use_device(const std::string& name);
-
-  Device device_;
-};
-
-class OnEachDevice : public DeviceTest, public testing::WithParamInterface<std::string> {
- protected:
-  void SetUp() override { use_device(GetParam()); }
+  Device device_ = settings().device;
 };
 
 struct Sequence {

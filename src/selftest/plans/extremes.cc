@@ -2,14 +2,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/tolerance.h"
-#include "backends/trial.h"
+#include "selftest/plans/tolerance.h"
+#include "selftest/plans/trial.h"
 #include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {
 
-class Extremes : public OnEachDevice {
+class PlanExtremes : public DeviceTest {
  protected:
   // Checks a changed plan with float and with quantized weights, in prefill and in decode.
   template <class Change>
@@ -46,7 +46,7 @@ std::vector<float> alternating(int64_t size, float value) {
 }
 
 // With one input set, each logit is one weight, and rounding the inputs to 8 bits loses nothing.
-TEST_P(Extremes, EachWeightAlone) {
+TEST_F(PlanExtremes, EachWeightAlone) {
   constexpr int kWidth = 256;
   std::vector<float> identity(kWidth * kWidth);
   for (int i = 0; i < kWidth; ++i) identity[i * kWidth + i] = 1;
@@ -65,17 +65,17 @@ TEST_P(Extremes, EachWeightAlone) {
   }
 }
 
-TEST_P(Extremes, SumsOf81920) { check_sums_of_ones(4096, 20); }
-TEST_P(Extremes, EqualInputsOf3000) { check_sums_of_ones(256, 3000); }
-TEST_P(Extremes, InputsOfZero) { check_sums_of_ones(256, 0); }
+TEST_F(PlanExtremes, SumsOf81920) { check_sums_of_ones(4096, 20); }
+TEST_F(PlanExtremes, EqualInputsOf3000) { check_sums_of_ones(256, 3000); }
+TEST_F(PlanExtremes, InputsOfZero) { check_sums_of_ones(256, 0); }
 
-TEST_P(Extremes, FeedForwardInputsOf3000) {
+TEST_F(PlanExtremes, FeedForwardInputsOf3000) {
   check({.gated = false}, [](Plan& plan) {
     for (float& gain : feed_forward(plan).norm.gain) gain *= 3000;
   });
 }
 
-TEST_P(Extremes, FeedForwardActivationsOf100000) {
+TEST_F(PlanExtremes, FeedForwardActivationsOf100000) {
   check({}, [](Plan& plan) {
     FeedForwardStep& step = feed_forward(plan);
     step.gate.value().bias.assign(step.up.weights.rows, 316);
@@ -83,7 +83,7 @@ TEST_P(Extremes, FeedForwardActivationsOf100000) {
   });
 }
 
-TEST_P(Extremes, ActivationsAtPlusAndMinus100) {
+TEST_F(PlanExtremes, ActivationsAtPlusAndMinus100) {
   for (const Activation activation : {Activation::kGelu, Activation::kSilu}) {
     SCOPED_TRACE(activation == Activation::kGelu ? "GELU" : "SiLU");
     check({.gated = false, .activation = activation}, [](Plan& plan) {
@@ -93,7 +93,7 @@ TEST_P(Extremes, ActivationsAtPlusAndMinus100) {
   }
 }
 
-TEST_P(Extremes, ScoresPastTheRangeOfExp) {
+TEST_F(PlanExtremes, ScoresPastTheRangeOfExp) {
   Plan plan = random_plan({}, random_);
   std::get<AttentionStep>(plan.steps[0]).score_scale *= 30;
   Trial(plan, device_).run({70, 1});
@@ -109,9 +109,9 @@ void add_outlier(Plan& plan) {
   bias[kOutlier] = kOutlierValue;
 }
 
-TEST_P(Extremes, OutlierInTheStream) { check({.layers = 2}, add_outlier); }
+TEST_F(PlanExtremes, OutlierInTheStream) { check({.layers = 2}, add_outlier); }
 
-TEST_P(Extremes, OutlierThatTheNormsUndo) {
+TEST_F(PlanExtremes, OutlierThatTheNormsUndo) {
   check({.layers = 2}, [](Plan& plan) {
     add_outlier(plan);
     const float root_width = std::sqrt(static_cast<float>(plan.width()));
@@ -123,7 +123,7 @@ TEST_P(Extremes, OutlierThatTheNormsUndo) {
   });
 }
 
-TEST_P(Extremes, StreamAsSmallAsEpsilon) {
+TEST_F(PlanExtremes, StreamAsSmallAsEpsilon) {
   for (const NormKind norm : {NormKind::kRms, NormKind::kLayer}) {
     check({.norm = norm}, [&](Plan& plan) {
       plan.token_embedding = random_.matrix(F32::kFormat, plan.vocabulary(), plan.width(), 0.003F);
@@ -131,12 +131,10 @@ TEST_P(Extremes, StreamAsSmallAsEpsilon) {
   }
 }
 
-TEST_P(Extremes, LayerNormOfAStreamFarFromZero) {
+TEST_F(PlanExtremes, LayerNormOfAStreamFarFromZero) {
   check({.norm = NormKind::kLayer},
         [](Plan& plan) { std::get<AttentionStep>(plan.steps[0]).output.bias.assign(plan.width(), 50); });
 }
-
-INSTANTIATE_TEST_SUITE_P(, Extremes, all_devices(), device_label);
 
 }  // namespace
 }  // namespace quern::test

@@ -3,13 +3,13 @@
 #include <cstring>
 #include <numeric>
 
-#include "backends/trial.h"
+#include "selftest/plans/trial.h"
 #include "selftest/random_plan.h"
 
 namespace quern::test {
 namespace {
 
-using Batches = OnEachDevice;
+using PlanBatches = DeviceTest;
 
 Plan plan_of(const PlanShape& shape) {
   RandomWeights random(2);
@@ -19,7 +19,7 @@ Plan plan_of(const PlanShape& shape) {
 Plan float_plan() { return plan_of({.width = 128, .layers = 2, .hidden = 192}); }
 
 Plan quantized_plan() {
-  return plan_of({.formats = {Q4_K::kFormat, Q8_0::kFormat, Q6_K::kFormat, Q5_0::kFormat}, .hidden = 256});
+  return plan_of({.formats = {Q4_K::kFormat, Q8_0::kFormat, Q6_K::kFormat, or_q4_0(Q5_0::kFormat)}, .hidden = 256});
 }
 
 // Token 0 turns all that it touches into NaN.
@@ -89,10 +89,10 @@ void expect_same_alone_and_together(Trial trial, int count) {
   }
 }
 
-TEST_P(Batches, Of8GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 8); }
-TEST_P(Batches, Of9GiveTheSameBitsAsAlone) { expect_same_alone_and_together({float_plan(), device_}, 9); }
+TEST_F(PlanBatches, Of8GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 8); }
+TEST_F(PlanBatches, Of9GiveTheSameBitsAsAlone) { expect_same_alone_and_together({float_plan(), device_}, 9); }
 // The number of sequences decides how much of a long row a kernel holds at once.
-TEST_P(Batches, OfLongRowsGiveTheSameBitsAsAlone) {
+TEST_F(PlanBatches, OfLongRowsGiveTheSameBitsAsAlone) {
   const std::vector<Format> formats = {Q4_K::kFormat, Q6_K::kFormat};
   for (const PlanShape& shape : {PlanShape{.formats = formats, .width = 5376, .vocabulary = 101, .hidden = 256},
                                  PlanShape{.formats = formats, .vocabulary = 101, .hidden = 10496}}) {
@@ -116,9 +116,9 @@ TEST_P(Batches, OfLongRowsGiveTheSameBitsAsAlone) {
   }
 }
 
-TEST_P(Batches, Of20GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 20); }
+TEST_F(PlanBatches, Of20GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 20); }
 
-TEST_P(Batches, LongAndShortContextsGiveTheSameBitsAsAlone) {
+TEST_F(PlanBatches, LongAndShortContextsGiveTheSameBitsAsAlone) {
   Trial trial(plan_of({.width = 64, .heads = 2, .kv_heads = 1, .hidden = 64}), device_);
   Sequence long_one = trial.random_sequence(901);
   Sequence short_one = trial.random_sequence(151);
@@ -131,7 +131,7 @@ TEST_P(Batches, LongAndShortContextsGiveTheSameBitsAsAlone) {
   EXPECT_TRUE(same_bits(trial.step({{&long_one, 1}})[0], together[1]));
 }
 
-TEST_P(Batches, GiveTheSameBitsFromRunToRun) {
+TEST_F(PlanBatches, GiveTheSameBitsFromRunToRun) {
   const auto run = [&](int threads) {
     Trial trial(quantized_plan(), device_, {.kv_pages = 16, .threads = threads});
     std::vector<Sequence> sequences = scheduled_sequences(trial, 4);
@@ -140,7 +140,7 @@ TEST_P(Batches, GiveTheSameBitsFromRunToRun) {
   EXPECT_TRUE(run(1) == run(3));
 }
 
-TEST_P(Batches, GiveEachSequenceTheRowsThatItAsksFor) {
+TEST_F(PlanBatches, GiveEachSequenceTheRowsThatItAsksFor) {
   Trial trial(float_plan(), device_);
   Sequence a = trial.random_sequence(22);
   Sequence b = trial.random_sequence(22);
@@ -151,7 +151,7 @@ TEST_P(Batches, GiveEachSequenceTheRowsThatItAsksFor) {
   trial.step({{&c, 1}, {&a, 1}, {&b, 1}});
 }
 
-TEST_P(Batches, CanFillAStep) {
+TEST_F(PlanBatches, CanFillAStep) {
   constexpr int kLength = 100;
   Trial trial(plan_of({.width = 64, .vocabulary = 101, .heads = 1, .kv_heads = 1, .hidden = 64}), device_,
               {.kv_pages = 512});
@@ -165,13 +165,13 @@ TEST_P(Batches, CanFillAStep) {
   trial.step(feeds);
 }
 
-TEST_P(Batches, ReusePages) {
+TEST_F(PlanBatches, ReusePages) {
   Trial trial(float_plan(), device_, {.kv_pages = 3});
   trial.run({3 * kPageTokens - 1, 1});
   trial.run({1, 1, 70, 1});
 }
 
-TEST_P(Batches, IgnoreNanLeftInAReusedPage) {
+TEST_F(PlanBatches, IgnoreNanLeftInAReusedPage) {
   Trial trial(plan_with_a_nan_token(), device_, {.kv_pages = 2});
   Sequence earlier = nan_sequence(trial, 2 * kPageTokens);
   trial.feed(earlier, 2 * kPageTokens);
@@ -180,15 +180,13 @@ TEST_P(Batches, IgnoreNanLeftInAReusedPage) {
   for (const int tokens : {1, 5, 1, 64, 1}) trial.feed(later, tokens);
 }
 
-TEST_P(Batches, IgnoreNanInANeighbour) {
+TEST_F(PlanBatches, IgnoreNanInANeighbour) {
   Trial trial(plan_with_a_nan_token(), device_);
   Sequence before = nan_sequence(trial, 6);
   Sequence clean = clean_sequence(trial, 6);
   Sequence after = nan_sequence(trial, 6);
   for (const int tokens : {5, 1}) trial.step({{&before, tokens}, {&clean, tokens}, {&after, tokens}});
 }
-
-INSTANTIATE_TEST_SUITE_P(, Batches, all_devices(), device_label);
 
 }  // namespace
 }  // namespace quern::test

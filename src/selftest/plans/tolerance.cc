@@ -1,4 +1,4 @@
-#include "backends/tolerance.h"
+#include "selftest/plans/tolerance.h"
 
 #include <cmath>
 
@@ -6,9 +6,6 @@ namespace quern::test {
 namespace {
 
 constexpr double square(double x) { return x * x; }
-
-// Rounding to 8 bits is uniform over a step of peak / 127, and a block of normal numbers peaks near 3 deviations.
-constexpr double kByteNoise = 3 / 127. / 3.464;
 
 double product_variance(const Projection& projection, Device device) {
   const bool quantized = format_info(projection.weights.format).block_weights > 1;

@@ -1,4 +1,4 @@
-#include "backends/trial.h"
+#include "selftest/plans/trial.h"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "backends/tolerance.h"
+#include "selftest/plans/tolerance.h"
 
 namespace quern::test {
 namespace {
@@ -42,11 +42,6 @@ bool is_guard(std::span<const float> floats) {
 }
 
 }  // namespace
-
-void DeviceTest::use_device(const std::string& name) {
-  device_ = parse_device(name).value();
-  if (const auto reason = obstacle(device_)) GTEST_SKIP() << *reason;
-}
 
 Trial::Trial(Plan plan, Device device, const ExecutorOptions& options)
     : plan_(std::move(plan)),
