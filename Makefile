@@ -1,13 +1,15 @@
 BUILD = build
 CMAKE_FLAGS =
+PREFIX = /usr/local
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = A quern is a pair of stones for grinding grain by hand. To make bread, you first
 export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja --log-level=NOTICE $(CMAKE_FLAGS)
+WITH_PYTHON = -DQUERN_PYTHON=ON -DPython_EXECUTABLE=$(abspath .venv/bin/python)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 
-.PHONY: quern setup configure all run test lint sanitize gpu-sanitize clean
+.PHONY: quern setup configure configure-python all install run stub test lint sanitize gpu-sanitize clean
 .NOTPARALLEL:
 
 quern: configure
@@ -19,8 +21,20 @@ setup:
 configure: setup
 	$(CONFIGURE) -B $(BUILD)
 
-all: configure
+configure-python: setup
+	@scripts/setup.sh python
+	$(CONFIGURE) -B $(BUILD) $(WITH_PYTHON)
+
+all: configure-python
 	cmake --build $(BUILD)
+
+install: configure
+	cmake --build $(BUILD) --target quern quern_shared
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+stub: configure-python
+	cmake --build $(BUILD) --target quern_python
+	PYTHONPATH=$(BUILD)/python .venv/bin/python scripts/write_stub.py python/quern/_quern.pyi
 
 run: quern
 	$(BUILD)/bin/quern run "$$MODEL" "$$PROMPT" --max-tokens 96
@@ -28,9 +42,9 @@ run: quern
 test: all
 	@scripts/setup.sh test
 	$(CTEST) --test-dir $(BUILD)
-	QUERN=$(abspath $(BUILD))/bin/quern .venv/bin/pytest
+	QUERN=$(abspath $(BUILD))/bin/quern .venv/bin/pytest -o pythonpath=$(BUILD)/python
 
-lint: configure
+lint: configure-python
 	@scripts/setup.sh lint
 	scripts/lint.sh $(BUILD)
 

@@ -3,6 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 build=$1
+folders=(include src python examples bench tests)
 status=0
 
 # check TITLE COMMAND...
@@ -13,7 +14,7 @@ check() {
 
 # The files with this suffix that the build compiles, which leaves out CUDA's where there is no nvcc.
 compiled() {
-  find src tests -name "*.$1" | while read -r file; do
+  find "${folders[@]}" -name "*.$1" | while read -r file; do
     grep -qF "/$file\"" "$build/compile_commands.json" && echo "$file"
   done
 }
@@ -23,7 +24,7 @@ for_each() {
   xargs -P "$(nproc)" -I {} "${@:2}" < <(compiled "$1") 2>&1 | sed -uE '/^[0-9]+ warnings? generated/d'
 }
 
-mapfile -t sources < <(find include src tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
+mapfile -t sources < <(find "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 check clang-format clang-format --dry-run --Werror "${sources[@]}"
 check "ruff format" .venv/bin/ruff format --check
 check "ruff check" .venv/bin/ruff check

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing for a job: scripts/setup.sh build|test|lint|lint-cuda
+# Installs what is missing for a job: scripts/setup.sh build|python|test|lint|lint-cuda
+# `test` and `lint` come after `python`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -61,26 +62,29 @@ case ${1-} in
     need libunistring-dev "${CXX:-c++}" -E -include uninorm.h -x c++ /dev/null
     need nlohmann-json3-dev pkg-config nlohmann_json
     install_system_packages
-    install_from_conda_forge .deps --no-deps libhwy indicators cutlass ||
+    install_from_conda_forge .deps --no-deps libhwy indicators cutlass dlpack ||
       echo "No packages from conda-forge: CMake fetches the releases that the system lacks." >&2
     ;;
-  test)
+  python)
     need python3-venv python3 -c 'import ensurepip'
+    need python3-dev test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
     install_system_packages
-    install_python_packages gguf numpy protobuf pytest safetensors sentencepiece torch transformers
+    install_python_packages nanobind numpy ruff
+    ;;
+  test)
+    install_python_packages gguf mypy protobuf pytest safetensors sentencepiece torch transformers
     ;;
   lint)
-    need python3-venv python3 -c 'import ensurepip'
     need clang-format command -v clang-format
     need clang-tidy command -v clang-tidy
     install_system_packages
-    install_python_packages mypy numpy ruff
+    install_python_packages mypy torch
     ;;
   lint-cuda)
     install_from_conda_forge .clang "" clang-22 clang-tools
     ;;
   *)
-    echo "usage: $0 build|test|lint|lint-cuda" >&2
+    echo "usage: $0 build|python|test|lint|lint-cuda" >&2
     exit 2
     ;;
 esac

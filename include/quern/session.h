@@ -25,6 +25,8 @@ struct GenerationOptions {
   Sampling sampling;
   int max_tokens = 1024;
   std::vector<Token> stop_tokens;  // usually Tokenizer::end_tokens(); they aren't passed on
+  // Asked between the steps of a long prompt, which come before any token is received.
+  std::function<bool()> is_cancelled;
 };
 
 enum class StopReason { kStopToken, kMaxTokens, kContextFull, kCancelled };

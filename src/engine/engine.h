@@ -28,6 +28,7 @@ class Engine {
   ~Engine() = default;
 
   [[nodiscard]] const SequenceLimits& limits() const { return limits_; }
+  [[nodiscard]] int max_step_tokens() const { return max_step_tokens_; }
   [[nodiscard]] size_t free_pages() const { return pool_.free_pages(); }
   // The engine must outlive it.
   std::unique_ptr<Sequence> new_sequence() { return std::make_unique<Sequence>(pool_, limits_); }

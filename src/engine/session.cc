@@ -43,9 +43,14 @@ StopReason Session::generate(std::span<const Token> prompt, const GenerationOpti
   }
   if (prompt.empty() && sequence->pending() == 0) throw Error("the prompt is empty");
   sequence->set_sampling(options.sampling);
-  sequence->append(prompt);
+  if (!prompt.empty()) sequence->append(prompt);  // the last token may be past the context
   for (int generated = 0; generated < options.max_tokens; ++generated) {
     if (sequence->past_context()) return StopReason::kContextFull;
+    // These are the cuts that advance() would make.
+    for (const Work cut{sequence, state_->engine->max_step_tokens()}; sequence->pending() > cut.tokens;) {
+      state_->engine->step({&cut, 1});
+      if (options.is_cancelled && options.is_cancelled()) return StopReason::kCancelled;
+    }
     state_->engine->advance({&sequence, 1});
     const Token token = sequence->tokens().back();
     if (std::ranges::find(options.stop_tokens, token) != options.stop_tokens.end()) return StopReason::kStopToken;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "gguf/model_file.h"
 #include "quern/error.h"
@@ -83,11 +84,30 @@ TEST_F(SessionTest, GoesOnWhereItStopped) {
   EXPECT_EQ(generate({}, {.max_tokens = 5}), StopReason::kMaxTokens);
   EXPECT_EQ(generated_.size(), 9);
   EXPECT_EQ(generate({}, {}), StopReason::kContextFull);
+  EXPECT_EQ(generate({}, {}), StopReason::kContextFull);
   EXPECT_EQ(generated_.size(), kTrainedContext - 2);
 
   const std::vector<Token> in_parts = generated_;
   cancel_after_ = 0;
   EXPECT_EQ(afresh({}), in_parts);
+}
+
+TEST(Session, TakesUpALongPromptThatWasCancelled) {
+  Session session(random_llama(), {.device = "cpu", .context = 3000});
+  const std::vector<Token> prompt(2500, 1);
+  std::vector<Token> generated;
+  const auto keep = [&](Token token) {
+    generated.push_back(token);
+    return true;
+  };
+  EXPECT_EQ(session.generate(prompt, {.is_cancelled = [] { return true; }}, keep), StopReason::kCancelled);
+  EXPECT_TRUE(generated.empty());
+  session.generate({}, {.max_tokens = 4}, keep);
+
+  const std::vector<Token> resumed = std::exchange(generated, {});
+  session.clear();
+  session.generate(prompt, {.max_tokens = 4}, keep);
+  EXPECT_EQ(generated, resumed);
 }
 
 TEST_F(SessionTest, KeepsTheStopTokenToItself) {

@@ -4,17 +4,14 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-
 
 class Quern:
-    def __init__(self, scratch):
-        self.binary = Path(os.environ.get("QUERN", ROOT / "build/bin/quern")).resolve()
+    def __init__(self, binary, scratch):
+        self.binary = binary
         self.scratch = scratch
 
     def run(self, *arguments):
@@ -35,8 +32,8 @@ class Quern:
 
 
 @pytest.fixture
-def quern(tmp_path):
-    return Quern(tmp_path)
+def quern(binary, tmp_path):
+    return Quern(binary, tmp_path)
 
 
 @pytest.fixture

@@ -1,0 +1,37 @@
+"""A whole model in each format that synth_gguf.py writes, on each device against the reference."""
+
+import math
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SCRIPT = Path(__file__).resolve().parents[3] / "shared/tools/synth_gguf.py"
+if not SCRIPT.exists():
+    pytest.skip("there is no ../shared/tools/synth_gguf.py", allow_module_level=True)
+SYNTH = runpy.run_path(str(SCRIPT))
+
+TOKENS = np.random.default_rng(0).integers(0, SYNTH["SHAPES"]["tiny"].vocab, 70).tolist()
+PRODUCTS = 7 * SYNTH["SHAPES"]["tiny"].layers + 1
+# The relative deviation that a product's roundings add. F16's step is at most 2^-10, and it rounds inputs, weights, and
+# what attention reads and weighs. On the CPU, an input to quantized weights is in 127 steps up to its block's largest,
+# which is about three deviations.
+F16_ROUNDINGS = math.sqrt(4) * 2**-10 / math.sqrt(12)
+INT8_ROUNDING = 3 / 127 / math.sqrt(12)
+
+
+@pytest.mark.parametrize("format", ["q4_k_m", *SYNTH["FORMATS"]])
+def test_logits(quern, tmp_path, format, device):
+    model = tmp_path / "tiny.gguf"
+    subprocess.run([sys.executable, SCRIPT, "tiny", format, model], check=True)
+    expected = quern.logits(model, TOKENS)
+    rounding = INT8_ROUNDING if device == "cpu" and format not in ("f32", "f16", "bf16") else F16_ROUNDINGS
+    for step in (False, True):
+        errors = np.linalg.norm(quern.logits(model, TOKENS, device, step) - expected, axis=1)
+        worst = (errors / np.linalg.norm(expected, axis=1)).max()
+        print(f"{format} on {device}, step={step}: largest error {worst:.1e}")
+        assert worst < 2 * math.sqrt(PRODUCTS) * rounding
+    model.unlink()
