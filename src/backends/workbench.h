@@ -18,7 +18,7 @@ class Workbench {
   [[nodiscard]] virtual Stream stream() const = 0;
   // Uncleared, and aligned for any vector. It must be freed before the workbench is.
   virtual Memory allocate(size_t bytes) = 0;
-  // Either side is on the host or on the device. Memory of the host is done with when this returns.
+  // Either side is on the host or on the device. Like all work, it may go on until wait().
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void wait() = 0;
   // Gives a function that runs the work, waits for it, and tells the seconds that it took. On a GPU that replays a

@@ -29,6 +29,7 @@ void Data::tile(Buffer& buffer, std::span<const std::byte> run, size_t bytes) {
   for (size_t done = run.size(); done < bytes; done *= 2) {
     workbench_.copy(memory + done, memory, std::min(done, bytes - done));
   }
+  workbench_.wait();
   buffer.filled = bytes;
 }
 

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/devices.h"
 #include "quern/error.h"
@@ -66,7 +67,7 @@ std::string indented(std::string_view text) {
 
 class Report : public testing::EmptyTestEventListener {
  public:
-  explicit Report(const Print& print) : print_(print) {}
+  Report(const Print& print, Workbench& workbench) : print_(print), workbench_(workbench) {}
 
   void OnTestIterationStart(const testing::UnitTest& all, int /*iteration*/) override {
     if (all.test_to_run_count() > 0) {
@@ -77,16 +78,25 @@ class Report : public testing::EmptyTestEventListener {
 
   void OnTestEnd(const testing::TestInfo& test) override {
     const testing::TestResult& result = *test.result();
-    if (result.Passed()) return;
+    if (result.Passed() || is_device_lost_) return;
     const std::string name = fmt::format("{}.{}", test.test_suite_name(), test.name());
     const testing::TestPartResult& first = result.GetTestPartResult(0);
     if (result.Skipped()) return print_(fmt::format("skipped {}: {}\n", name, first.message()));
     std::string text = first.message();
     if (!text.ends_with("--cases 1")) text += "\nrepeat: " + command_for(name, current.seed);
+    if (++failures_ > kFailuresInFull) text.resize(text.find('\n'));
     print_(fmt::format("FAILED {}\n{}", name, indented(text)));
+    try {
+      workbench_.wait();
+    } catch (const Error&) {  // after a bad access, a GPU fails all that the process asks of it
+      print_("the device no longer works, so the other tests are skipped\n");
+      is_device_lost_ = true;
+      GTEST_FLAG_SET(fail_fast, true);
+    }
   }
 
   void OnTestSuiteEnd(const testing::TestSuite& group) override {
+    if (is_device_lost_) return;
     const bool is_measured = tally.share_of_tolerance > 0;
     print_(fmt::format(kRow, group.name(), group.successful_test_count(), group.failed_test_count(),
                        group.skipped_test_count(), tally.cases > 0 ? std::to_string(tally.cases) : "",
@@ -103,15 +113,24 @@ class Report : public testing::EmptyTestEventListener {
   }
 
  private:
+  static constexpr int kFailuresInFull = 8;
   static constexpr std::string_view kRow = "{:<16}{:>7}{:>8}{:>9}{:>7}{:>14}{:>9}\n";
 
   const Print& print_;
+  Workbench& workbench_;
+  int failures_ = 0;
+  bool is_device_lost_ = false;
 };
 
-std::string filter_of(const Settings& settings) {
-  std::string filter = fmt::format("*{}*", fmt::join(settings.wanted, "*:*"));
-  if (!settings.unwanted.empty()) filter += fmt::format("-*{}*", fmt::join(settings.unwanted, "*:*"));
-  return filter;
+std::string patterns_for(const std::vector<std::string>& parts) {
+  std::string patterns;
+  for (std::string part : parts) {
+    // No name has these, which GoogleTest would take for operators, or a space.
+    std::ranges::replace_if(
+        part, [](char letter) { return std::strchr("*?:-", letter) != nullptr; }, ' ');
+    patterns += fmt::format("*{}*:", part);
+  }
+  return patterns;
 }
 
 }  // namespace
@@ -132,13 +151,15 @@ bool run_suite(const Settings& settings, const Print& print) {
   }
 
   testing::InitGoogleTest();
-  GTEST_FLAG_SET(filter, filter_of(settings));
+  GTEST_FLAG_SET(
+      filter, (settings.wanted.empty() ? "*" : patterns_for(settings.wanted)) + "-" + patterns_for(settings.unwanted));
   testing::UnitTest& all = *testing::UnitTest::GetInstance();
   delete all.listeners().Release(all.listeners().default_result_printer());
-  all.listeners().Append(new Report(print));
+  all.listeners().Append(new Report(print, rig.workbench()));
   const bool passed = all.Run() == 0;
   if (all.reportable_test_count() == 0 && std::getenv("GTEST_TOTAL_SHARDS") == nullptr) {
-    throw Error(fmt::format("no test has a name like '{}'", filter_of(settings)));
+    throw Error(fmt::format("no test has '{}' in its name{}", fmt::join(settings.wanted, "' or '"),
+                            settings.unwanted.empty() ? "" : " and isn't skipped"));
   }
   return passed;
 }

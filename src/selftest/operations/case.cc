@@ -52,7 +52,7 @@ std::string element_name(const Array& array, int64_t i) {
   return array.name + list_of(index, array.shape.rank);
 }
 
-bool is_written(const Array& array) { return array.role != Role::kInput && array.role != Role::kOrderedInput; }
+bool is_written(const Array& array) { return array.role >= Role::kOutput; }
 
 // In bytes.
 Extents device_strides(const Array& array) {
@@ -76,6 +76,7 @@ Case::Case(Rig& rig, std::string_view test, uint64_t number)
     : random(seed_of(test, number)),
       rig_(rig),
       number_(number),
+      first_turn_(seed_of(test, 0) >> 32),
       style_(random.pick({Style::kDense, Style::kDense, Style::kAligned, Style::kAny, Style::kAny})) {
   if (random.one_in(2)) common_type_ = random.float_type();
 }
@@ -85,8 +86,8 @@ PerElement Case::normal(double mean, double deviation) {
 }
 
 Array& Case::place(std::string name, Role role, const Shape& shape, Element element) {
-  const Layout layout =
-      lay_out(random, role == Role::kOpaque ? Style::kDense : style_, shape, element, role == Role::kInput);
+  const int may_broadcast = role == Role::kInput ? shape.rank : role == Role::kRowsInput ? shape.rank - 1 : 0;
+  const Layout layout = lay_out(random, role == Role::kOpaque ? Style::kDense : style_, shape, element, may_broadcast);
   Array& array = arrays_.emplace_back(Array{std::move(name), role, shape, layout, element.bytes});
   array.image.assign(layout.bytes, kNanByte);
   array.near_bytes = layout.bytes;
@@ -203,6 +204,7 @@ std::vector<std::byte> Case::download(const Array& array) const {
   std::vector<std::byte> bytes(array.image.size());
   workbench().copy(bytes.data(), array.memory.get(), near);
   if (far > 0) workbench().copy(&bytes[near], array.memory.get() + near + Rig::kFar, far);
+  workbench().wait();
   return bytes;
 }
 
@@ -239,12 +241,11 @@ void Case::run(const Call& call) {
   for (const bool is_repeat : {false, true}) {
     upload(is_repeat ? kNanByte : kLargeByte);
     const Side side{.is_reference = false, .stream = {workbench().stream().handle, is_repeat ? 1 : 0}};
-    if (is_repeat && number_ % 4 == 0) {  // graphs are slow to make
+    if (is_repeat && in_turn({true, false, false, false})) {  // graphs are slow to make
       workbench().record([&] { call(side); })();
     } else {
       call(side);
     }
-    workbench().wait();
     for (Array& array : arrays_) collect(array, is_repeat);
   }
 }

@@ -29,6 +29,7 @@ using PerElement = std::function<double(int64_t)>;
 
 enum class Role {
   kInput,         // may be laid out with strides of 0, which makes some of its values equal
+  kRowsInput,     // the same, but not along a row, where that would make the roundings of a sum's terms alike
   kOrderedInput,  // keeps all its values
   kOutput,
   kUpdated,
@@ -76,10 +77,10 @@ class Case {
   [[nodiscard]] Device device() const { return rig_.device(); }
   [[nodiscard]] Workbench& workbench() const { return rig_.workbench(); }
   [[nodiscard]] uint64_t number() const { return number_; }
-  // Successive cases take the choices in turn.
+  // Successive cases take the choices in turn. Tests start at different ones, so that a few cases of each cover all.
   template <class T>
   [[nodiscard]] T in_turn(std::initializer_list<T> choices) const {
-    return choices.begin()[number_ % choices.size()];
+    return choices.begin()[(first_turn_ + number_) % choices.size()];
   }
   void set_style(Style style) { style_ = style; }
   // In half of the cases, all arrays have the same one.
@@ -131,7 +132,7 @@ class Case {
   double compare(const Array& out, const PerElement& slack);
 
   Rig& rig_;
-  uint64_t number_;
+  uint64_t number_, first_turn_;
   Style style_;
   std::optional<DataType> common_type_;
   std::deque<Array> arrays_;

@@ -30,11 +30,11 @@ void check_huge(Case& test, Format format, const std::function<void(const Blocks
 
   const Shape shape{kRows, kColumns};
   convert({from, format, shape, test.device()}, {to, DataType::kF16, shape, test.device()}, workbench.stream());
-  workbench.wait();
 
   constexpr Device kReference{DeviceKind::kReference};
   for (int64_t i = 0; i < rows.rows; ++i) {
     workbench.copy(actual.data(), to + kCheckedRows[i] * out_row_bytes, out_row_bytes);
+    workbench.wait();
     dequantize({rows.row(i), format, {kColumns}, kReference},
                {expected.data(), DataType::kF16, {kColumns}, kReference});
     for (size_t at = 0; at < out_row_bytes; at += sizeof(Half)) {

@@ -13,7 +13,7 @@ constexpr int64_t kVectorBytes = 16;
 
 }  // namespace
 
-Layout lay_out(Random& random, Style style, const Shape& shape, Element element, bool may_broadcast) {
+Layout lay_out(Random& random, Style style, const Shape& shape, Element element, int may_broadcast) {
   const auto is_odd = [&](int one_in) { return style == Style::kAny && random.one_in(one_in); };
   std::vector<int> order(shape.rank);  // the innermost first
   std::iota(order.rbegin(), order.rend(), 0);
@@ -24,7 +24,7 @@ Layout lay_out(Random& random, Style style, const Shape& shape, Element element,
   int64_t stride = element.bytes * (is_odd(6) ? 2 : 1);
   int64_t reach = element.bytes;  // past the origin
   for (const int dimension : order) {
-    if (may_broadcast && is_odd(10)) continue;
+    if (dimension < may_broadcast && is_odd(10)) continue;
     const int64_t span = stride * std::max<int64_t>(shape[dimension] - 1, 0);
     const bool is_reversed = is_odd(6);
     layout.strides[dimension] = is_reversed ? -stride : stride;

@@ -23,7 +23,8 @@ struct Element {
   int bytes, alignment;
 };
 
-Layout lay_out(Random& random, Style style, const Shape& shape, Element element, bool may_broadcast);
+// The first `may_broadcast` dimensions may get strides of 0.
+Layout lay_out(Random& random, Style style, const Shape& shape, Element element, int may_broadcast);
 
 // Calls visit(i, offset) for each element, where i counts them in the order of a dense tensor.
 template <class Visit>

@@ -30,14 +30,15 @@ class Packed {
 
 // Rows of their own size. Some have outliers, and some have only values that rounding keeps, which leaves the
 // tolerance to the sums and the weights.
-PerElement activations(Case& test, int64_t columns) {
-  return [&test, columns, size = 0.0, kind = int64_t{0}](int64_t i) mutable {
+Array& activations(Case& test, const Shape& shape) {
+  const auto value = [&test, columns = columns_of(shape), size = 0.0, kind = int64_t{0}](int64_t i) mutable {
     Random& random = test.random;
     if (i % columns == 0) size = std::exp2(random.between(-6, 4)), kind = random.between(0, 15);
     if (kind < 6) return size * static_cast<double>(random.between(-1, 1));
     if (kind == 6) return 0.0;
     return size * random.normal() * (kind == 7 && random.one_in(200) ? 500 : 1);
   };
+  return test.array("x", Role::kRowsInput, test.float_type(), shape, value);
 }
 
 // All of a product but the rule that gives each row of the output its matrix and its input.
@@ -99,7 +100,7 @@ void check_matmul(Case& test, const Product& product) {
 
 void check_matmul(Case& test, Format format, const Shape& weights, const Shape& inputs) {
   const BlockArray blocks = random_blocks(test, format, weights);
-  Array& x = test.input("x", inputs, activations(test, columns_of(inputs)));
+  Array& x = activations(test, inputs);
   check_matmul(test, {test, blocks, x, with_columns(inputs, size_from_end(weights, 2))});
 }
 
@@ -180,10 +181,11 @@ void check_large_sums(Case& test, Format format) {
 // Rows that are no multiple of a tile, and too few to fill one.
 void check_odd_sizes(Case& test, Format format) {
   const int block = format_info(format).block_weights;
-  const int64_t columns = (test.in_turn({96, 192, 576}) + block - 1) / block * block;
-  const bool is_tiny = test.in_turn({false, false, false, false, false, false, true});
+  const auto [rows, least_columns, tokens] = test.in_turn<std::array<int64_t, 3>>(
+      {{35, 96, 8}, {35, 192, 9}, {35, 576, 8}, {35, 96, 9}, {35, 192, 8}, {35, 576, 9}, {3, 96, 2}});
+  const int64_t columns = (least_columns + block - 1) / block * block;
   test.set_style(Style::kDense);
-  check_matmul(test, format, {is_tiny ? 3 : 35, columns}, {is_tiny ? 2 : test.in_turn({8, 9}), columns});
+  check_matmul(test, format, {rows, columns}, {tokens, columns});
 }
 
 // More tiles than a GPU has multiprocessors, and more than any cache of the CPU's kernels holds.
@@ -198,7 +200,8 @@ void check_nan_input(Case& test) {
   const int64_t tokens = test.in_turn({3, 12, 40, 150}), rows = 40, columns = 512;
   const BlockArray blocks = random_blocks(test, any_format(test), {rows, columns});
   const int64_t spoilt = test.random.between(0, tokens * columns - 1);
-  Array& x = test.input("x", {tokens, columns}, [&](int64_t i) { return i == spoilt ? NAN : test.random.normal(); });
+  Array& x = test.array("x", Role::kOrderedInput, test.float_type(), {tokens, columns},
+                        [&](int64_t i) { return i == spoilt ? NAN : test.random.normal(); });
   check_matmul(test, {test, blocks, x, {tokens, rows}});
 }
 
@@ -222,7 +225,7 @@ void check_experts(Case& test, Format format, Routing routing, MatrixSize size, 
                                                {tokens, slots, size.columns},
                                                {tokens, 1, size.columns},
                                                {tokens, size.columns}});
-  Array& x = test.input("x", inputs, activations(test, size.columns));
+  Array& x = activations(test, inputs);
   Array& ids = test.ids("ids", {tokens, slots}, random_ids(test, routing.experts));
   const Product product(test, blocks, x, {tokens, slots, size.rows});
   const auto call = [&](const Side& on) {
@@ -253,7 +256,7 @@ void check_huge_stack(Case& test) {
   blocks.on_device.strides[0] = sizeof(Q8_0);
   blocks.on_host = blocks.on_device;  // which spares a GPU the transfer
   constexpr int64_t kTokens = 71;
-  Array& x = test.input("x", {kTokens, kSize}, activations(test, kSize));
+  Array& x = activations(test, {kTokens, kSize});
   Array& ids = test.ids("ids", {kTokens, kSlots}, [&](int64_t i) { return i % 3 != 0; });
   test.renumber(ids, [](double id) { return id * kLast; });
   const Product product(test, blocks, x, {kTokens, kSlots, kSize}, false);
@@ -285,7 +288,7 @@ void add_product_properties(Properties& properties) {
                             [check, format = info.format](Case& test) { check(test, format); }});
     };
     add("matmul", "", 22, check_random_matmul);
-    add("matmul", "_each_weight", 2, check_each_weight);
+    add("matmul", "_each_weight", 3, check_each_weight);
     add("matmul", "_large_sums", 6, check_large_sums);
     add("matmul", "_odd_sizes", 7, check_odd_sizes);
     add("expert_matmul", "", 12, check_random_experts);
