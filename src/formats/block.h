@@ -17,7 +17,7 @@ namespace quern {
 
 // How a kernel turns what is stored into a number. Kernels are written per class, not per format.
 enum class CodeClass {
-  kFloat,     // one weight a block, read with value()
+  kFloat,     // one weight a block, a kType, read with value()
   kInteger,   // an unsigned code of kCodeBits, which is its own level
   kTernary,   // the same, but below 3, so that five fit a byte
   kTable,     // a code of 4 bits, whose level is an unsigned byte
@@ -142,22 +142,33 @@ QUERN_PORTABLE int level_of(int code) {
   }
 }
 
-// Weight i of a block, rounded as the format's definition rounds it.
+// What the weights of a group share, and the way to a weight, rounded as the format's definition rounds it.
 template <class Block>
-QUERN_PORTABLE float weight_of(const Block& block, int i) {
-  if constexpr (Block::kClass == CodeClass::kFloat) {
-    return block.value();
-  } else {
-    const int group = i / Block::kGroupWeights;
-    const float scale = scale_of(block, group).value() * Block::kUnit * static_cast<float>(block.group_scale(group));
-    const auto level = static_cast<float>(level_of<Block>(code_of(block, i)) - Block::kCodeBias);
+struct GroupScaling {
+  float scale, offset;
+
+  QUERN_PORTABLE GroupScaling(const Block& block, int group)
+      : scale(scale_of(block, group).value() * Block::kUnit * static_cast<float>(block.group_scale(group))),
+        offset(block.offset().value() * static_cast<float>(block.group_offset(group))) {}
+
+  // Of a level from which kCodeBias has been taken.
+  [[nodiscard]] QUERN_PORTABLE float weight(float level) const {
     if constexpr (!Block::kHasOffset) return scale * level;
-    const float offset = block.offset().value() * static_cast<float>(block.group_offset(group));
 #ifdef __CUDA_ARCH__
     return __fmul_rn(scale, level) + offset;  // a fused multiply-add would round differently
 #else
     return scale * level + offset;
 #endif
+  }
+};
+
+template <class Block>
+QUERN_PORTABLE float weight_of(const Block& block, int i) {
+  if constexpr (Block::kClass == CodeClass::kFloat) {
+    return block.value();
+  } else {
+    const auto level = static_cast<float>(level_of<Block>(code_of(block, i)) - Block::kCodeBias);
+    return GroupScaling<Block>(block, i / Block::kGroupWeights).weight(level);
   }
 }
 

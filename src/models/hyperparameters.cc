@@ -6,6 +6,7 @@
 #include <limits>
 #include <set>
 
+#include "backends/rope.h"
 #include "quern/error.h"
 
 namespace quern {
@@ -99,7 +100,7 @@ void read_rope(Settings& settings, Hyperparameters& model) {
 }  // namespace
 
 double Hyperparameters::rope_frequency(int pair) const {
-  return std::pow(rope_base, -static_cast<double>(pair) / rope_pairs) / rope_stretch;
+  return RopeFrequencies(rope_pairs, rope_base, rope_stretch)(pair);
 }
 
 Hyperparameters read_hyperparameters(const Metadata& metadata, const Architecture& architecture) {

@@ -1,9 +1,7 @@
 #include "backends/cpu/convert.h"
 
-#ifndef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS \
-  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_SSE4 | HWY_SSSE3 | HWY_NEON | HWY_ALL_SVE | HWY_RVV)
-#endif
+#include "backends/cpu/targets.h"
+
 #define HWY_TARGET_INCLUDE "backends/cpu/convert.cc"
 #include <hwy/foreach_target.h>
 

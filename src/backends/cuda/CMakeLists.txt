@@ -6,7 +6,8 @@ quern_library(cuda
 
     attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
 
-    launch.cc row_operations.cc sampler.cu
+    launch.cc sampler.cu
+    rows/dequantize.cu rows/elementwise.cu rows/rope.cu rows/row_operations.cc rows/top_k.cu rows/whole_rows.cu
 
     peak_kernels.cu workbench.cc
   USES quern_formats CUDA::cudart_static)

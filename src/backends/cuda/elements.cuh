@@ -13,6 +13,14 @@ __device__ inline int64_t load_index(const void* data, DataType type, int64_t of
   return type == DataType::kI32 ? static_cast<const int32_t*>(data)[offset] : static_cast<const int64_t*>(data)[offset];
 }
 
+__device__ inline void store_index(void* data, DataType type, int64_t offset, int64_t index) {
+  if (type == DataType::kI32) {
+    static_cast<int32_t*>(data)[offset] = static_cast<int32_t>(index);
+  } else {
+    static_cast<int64_t*>(data)[offset] = index;
+  }
+}
+
 // The rest is for F32, F16 and BF16.
 
 // Two numbers of 16 bits, the first in the low half.

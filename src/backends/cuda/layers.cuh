@@ -1,4 +1,4 @@
-// The arithmetic around a product, shared by decode and prefill.
+// The arithmetic around a product, shared by decode, prefill and the stand-alone operations.
 #pragma once
 
 #include "backends/cuda/primitives.cuh"
@@ -9,13 +9,24 @@ __device__ inline float sum_of_squares(float4 v) { return v.x * v.x + v.y * v.y 
 
 __device__ inline float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 
-__device__ inline float inverse_deviation(float squares, int count, const DeviceNorm& norm) {
+template <class Count>
+__device__ float inverse_deviation(float squares, Count count, const DeviceNorm& norm) {
   return rsqrtf(__fdividef(squares, static_cast<float>(count)) + norm.epsilon);
 }
 
 struct RowStatistics {
   float mean, inverse_deviation;
 };
+
+// sum_over_row(term, neutral) adds up term(v) over the row's values, four at a time, padded with `neutral` if need be.
+template <class Count, class Sum>
+__device__ RowStatistics row_statistics(const DeviceNorm& norm, Count columns, Sum sum_over_row) {
+  float mean = 0;
+  if (norm.kind == NormKind::kLayer)
+    mean = sum_over_row([](float4 v) { return (v.x + v.y) + (v.z + v.w); }, 0.F) / static_cast<float>(columns);
+  const auto squares = [&](float4 v) { return sum_of_squares({v.x - mean, v.y - mean, v.z - mean, v.w - mean}); };
+  return {mean, inverse_deviation(sum_over_row(squares, mean), columns, norm)};
+}
 
 // The threads that share a row: how many, which one this is, and their sum.
 struct WholeWarp {
@@ -27,19 +38,12 @@ struct WholeWarp {
 // load(column) gives four of the row's values.
 template <class Team, class Load>
 __device__ RowStatistics measure_row(const DeviceNorm& norm, int columns, Team team, Load load) {
-  const auto sum_over_row = [&](auto term) {
+  return row_statistics(norm, columns, [&](auto term, float /*neutral*/) {
     float total = 0;
 #pragma unroll 4
     for (int column = 4 * team.index(); column < columns; column += 4 * Team::kThreads) total += term(load(column));
     return team.sum(total);
-  };
-  float mean = 0;
-  if (norm.kind == NormKind::kLayer)
-    mean = sum_over_row([](float4 v) { return (v.x + v.y) + (v.z + v.w); }) / static_cast<float>(columns);
-  const float squares = sum_over_row([&](float4 v) {
-    return sum_of_squares({v.x - mean, v.y - mean, v.z - mean, v.w - mean});
   });
-  return {mean, inverse_deviation(squares, columns, norm)};
 }
 
 __device__ inline float4 load_four(const float* values, int column, float otherwise) {
@@ -62,6 +66,18 @@ __device__ inline float activate(Activation activation, float x) {
   constexpr float kLog2E = 1.4426950409F;
   const float slope = activation == Activation::kSilu ? 1 : 1.5957691216F + 0.0713548163F * x * x;
   return __fdividef(x, 1 + fast_exp2(-kLog2E * slope * x));
+}
+
+// RoPE's cosine and sine. In float, the angle would lose a digit for each digit of the position.
+__device__ inline float2 rotation_at(double position, double frequency) {
+  const double half_turns = position * frequency * M_1_PI;
+  float2 rotation;
+  sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &rotation.y, &rotation.x);
+  return rotation;
+}
+
+__device__ inline float2 rotated(float2 pair, float2 rotation) {
+  return {pair.x * rotation.x - pair.y * rotation.y, pair.x * rotation.y + pair.y * rotation.x};
 }
 
 }  // namespace quern::cuda

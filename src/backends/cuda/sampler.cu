@@ -5,7 +5,9 @@
 #include <cfloat>
 #include <climits>
 
+#include "backends/cuda/cluster.cuh"
 #include "backends/cuda/primitives.cuh"
+#include "backends/rank.h"
 
 namespace quern::cuda {
 namespace {
@@ -17,28 +19,10 @@ constexpr int kClusterWarps = kBlocks * kWarps;
 constexpr int kBinBits = 10;
 static_assert(1 << kBinBits == kThreads);
 
-// An integer that orders as the float does.
-__device__ uint32_t rank_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.F);  // -0 becomes 0
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
-__device__ float logit_of(uint32_t rank) { return __uint_as_float(rank >> 31 != 0 ? rank & 0x7fffffff : ~rank); }
-
 // The total is under 2^58. The hardware adds only 32 bits at a time.
 __device__ uint64_t warp_total(uint64_t value) {
   return (uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> 26))} << 26) +
          __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value) & 0x3ffffff);
-}
-
-// CuTe's version doesn't stop the compiler from moving memory accesses across it.
-__device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory"); }
-
-// The same place in the shared memory of another block of the cluster.
-template <class T>
-__device__ T* in_block(T* own, int block) {
-  T* other;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(block));
-  return other;
 }
 
 // The bin in which a running total reaches its target.
@@ -93,8 +77,8 @@ class Cluster {
       const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(key >> 32));
       return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, key >> 32 == high ? static_cast<uint32_t>(key) : 0);
     };
-    const uint64_t key = uint64_t{score} << 32 | ~static_cast<uint32_t>(token);
-    return ~static_cast<uint32_t>(over_warp(gather(over_warp(key), [](uint64_t a, uint64_t b) { return max(a, b); })));
+    const auto higher = [](RankKey a, RankKey b) { return max(a, b); };
+    return index_of(over_warp(gather(over_warp(key_of(score, token)), higher)));
   }
 
   // fill(add) calls add(bin, weight). The bin is kThreads if the weights fall short of `target`.
@@ -150,7 +134,7 @@ class Logits {
   // Calls visit(logit, token) for those of this rank or more.
   template <class Visit>
   __device__ void for_each_from(uint32_t rank, Visit visit) const {
-    const float lowest = logit_of(rank);
+    const float lowest = value_of_rank(rank);
     if (highest_ < lowest) return;
     for_each([&](float logit, Token token) {
       if (logit >= lowest) visit(logit, token);
@@ -191,7 +175,7 @@ __device__ uint32_t cut_off(Cluster& cluster, const Logits& logits, uint32_t low
     low = high - min(high - low, (1U << shift) - 1);
     target -= crossing.before;
     // All of the bin is needed if even its lightest logit can't be spared.
-    if (crossing.within - target < weight(logit_of(low))) break;
+    if (crossing.within - target < weight(value_of_rank(low))) break;
   }
   return low;
 }
@@ -211,7 +195,7 @@ __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads) draw_token
   const Logits logits(row, arguments.vocabulary);
   const uint32_t warp_top = __reduce_max_sync(kAllLanes, rank_of(logits.highest()));
   const auto [top, not_lowest_warp_top] = cluster.both_highest(warp_top, ~warp_top);
-  const float highest = logit_of(top);
+  const float highest = value_of_rank(top);
   const bool is_first = blockIdx.x == 0 && threadIdx.x == 0;
   if (!isfinite(highest)) {
     if (is_first) *task.answer = kNoToken;

@@ -72,7 +72,7 @@ class Head {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const float x = values_[i].x * factor * gain_[i].x, y = values_[i].y * factor * gain_[i].y;
-      values_[i] = {x * rotation_[i].x - y * rotation_[i].y, x * rotation_[i].y + y * rotation_[i].x};
+      values_[i] = rotated({x, y}, rotation_[i]);
     }
   }
 

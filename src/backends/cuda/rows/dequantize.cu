@@ -1,0 +1,277 @@
+// Weights as a file stores them, turned into floats.
+//
+// A thread block copies some of a format's blocks to shared memory. Each thread decodes a slice of 32 weights, and a
+// warp has the same slice of 32 blocks. So a weight's place is a constant, and the format's accessors fold to a shift
+// and a mask. The results pass through shared memory once more, so that neighbouring threads write neighbours.
+#include "backends/cuda/rows/row_operations.h"
+#include "backends/cuda/rows/row_parts.cuh"
+#include "formats/formats.h"
+
+namespace quern::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kSliceWeights = 32;
+constexpr int kTileWeights = kThreads * kSliceWeights;
+
+enum : int { kOut, kSource, kId, kOperands };
+
+// With ids, the rows of a table that they pick.
+struct Source {
+  const std::byte* data;
+  const void* ids;
+  DataType id_type;
+  int64_t rows, row_bytes;
+
+  // Null if an id is out of range.
+  [[nodiscard]] __device__ const std::byte* find(const Offsets<kOperands>& at) const {
+    if (ids == nullptr) return data + at[kSource];
+    const int64_t id = load_index(ids, id_type, at[kId]);
+    return id >= 0 && id < rows ? data + id * row_bytes + at[kSource] : nullptr;
+  }
+};
+
+struct BlocksTask {
+  Source source;
+  Walk<kOperands> blocks;
+  std::byte* out;
+  DataType type;
+  int element_bytes;
+  int64_t stride;
+  bool is_packed;
+};
+
+// What is read in place of a block that doesn't exist.
+__device__ const uint32_t kNoBlock[kThreads] = {};
+
+template <class Block>
+class BlockTile {
+ public:
+  static constexpr int kBlocks = kTileWeights / Block::kBlockWeights;
+
+  __device__ void find_blocks(const BlocksTask& task) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kBlocks; i += kThreads) {
+      const void* source = nullptr;
+      std::byte* target = nullptr;
+      if (const int64_t index = int64_t{blockIdx.x} * kBlocks + i; index < task.blocks.count()) {
+        const Offsets<kOperands> at = task.blocks[index];
+        source = task.source.find(at);
+        target = task.out + at[kOut] * task.element_bytes;
+      }
+      sources_[i] = source != nullptr ? source : kNoBlock;
+      targets_[i] = target;
+    }
+    if (kHasLevelTable<Block> && threadIdx.x < std::size(levels_)) {
+      levels_[threadIdx.x] = static_cast<float>(level_of<Block>(threadIdx.x) - Block::kCodeBias);
+    }
+  }
+
+  // Blocks are only as aligned as their structs. Each thread takes the same unit of several, and has all in flight.
+  __device__ void fetch() {
+    using Unit =
+        std::conditional_t<alignof(Block) == 1, uint8_t, std::conditional_t<alignof(Block) == 2, uint16_t, uint32_t>>;
+    constexpr int kUnits = sizeof(Block) / sizeof(Unit);
+    constexpr int kAtOnce = kThreads / kUnits;
+    constexpr int kTurns = divide_up(kBlocks, kAtOnce);
+    const int first = threadIdx.x / kUnits, unit = threadIdx.x % kUnits;
+    if (first >= kAtOnce) return;
+    const auto for_each_turn = [&](auto visit) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if ((turn + 1) * kAtOnce <= kBlocks || first + turn * kAtOnce < kBlocks) visit(turn, first + turn * kAtOnce);
+      }
+    };
+    Unit units[kTurns];
+    for_each_turn([&](int turn, int i) { units[turn] = __ldg(static_cast<const Unit*>(sources_[i]) + unit); });
+    for_each_turn([&](int turn, int i) { reinterpret_cast<Unit*>(slots_[i].words)[unit] = units[turn]; });
+  }
+
+  // Of the thread's slice.
+  __device__ void decode(float (&weights)[kSliceWeights]) const {
+    const int slice = kSlices > 1 ? warp_index() % kSlices : 0;
+    const int first = stretch() * kStretchWeights / Block::kBlockWeights;
+    unrolled<kSlices>([&](auto constant) QUERN_INLINE {
+      if (slice != constant) return;
+#pragma unroll
+      for (int i = 0; i < kSliceWeights; ++i) {
+        const int place = constant * kSliceWeights + i;
+        weights[i] = weight(slots_[first + place / Block::kBlockWeights].block, place % Block::kBlockWeights);
+      }
+    });
+#pragma unroll
+    for (int start = 0; start < kSliceWeights; start += Block::kBlockWeights) {
+      if (sources_[first + start / Block::kBlockWeights] != kNoBlock) continue;
+#pragma unroll
+      for (int i = 0; i < min(kSliceWeights, Block::kBlockWeights); ++i) weights[start + i] = NAN;
+    }
+  }
+
+  // `words` are the thread's slice as Elements, and `exchange` has room for all slices.
+  template <class Element, int kWords>
+  __device__ void write(const uint32_t (&words)[kWords], const BlocksTask& task, uint4* exchange) const {
+    constexpr unsigned kLength = sizeof(uint4) / sizeof(Element);
+    // This puts the same vector of neighbouring stretches in different banks.
+    const auto vector = [&](unsigned index) -> uint4& {
+      return exchange[index ^ index / std::max(kStretchWeights / kLength, 8U) % 8];
+    };
+    const unsigned slice = stretch() * kSlices + threadIdx.x / kWarpSize % kSlices;
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      vector((slice * kWords + i) / 4) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    }
+    __syncthreads();
+    // Calls visit(weight, its target) for every step-th weight of the tile that has one.
+    const auto for_each_weight = [&](unsigned step, int64_t stride, auto visit) {
+      const int64_t offset = threadIdx.x * step % Block::kBlockWeights * stride;
+#pragma unroll 8
+      for (unsigned turn = 0; turn < kSliceWeights / step; ++turn) {
+        const unsigned weight = (threadIdx.x + turn * kThreads) * step;
+        auto* target = reinterpret_cast<Element*>(targets_[weight / Block::kBlockWeights]);
+        if (target != nullptr) visit(weight, target + offset);
+      }
+    };
+    if (task.is_packed) {
+      for_each_weight(kLength, 1, [&](unsigned weight, Element* target) {
+        __stwb(reinterpret_cast<uint4*>(target), vector(weight / kLength));
+      });
+    } else {
+      for_each_weight(1, task.stride, [&](unsigned weight, Element* target) {
+        __stwb(target, reinterpret_cast<const Element*>(&vector(weight / kLength))[weight % kLength]);
+      });
+    }
+  }
+
+ private:
+  // A stretch is a block, or as many as make a slice. The lanes of a warp have neighbouring stretches.
+  static constexpr int kStretchWeights = std::max(Block::kBlockWeights, kSliceWeights);
+  static constexpr int kSlices = kStretchWeights / kSliceWeights;
+  static_assert(kThreads % kStretchWeights == 0);
+
+  __device__ static unsigned stretch() { return threadIdx.x / (kWarpSize * kSlices) * kWarpSize + lane_index(); }
+
+  // The same bits as weight_of(), in fewer instructions.
+  __device__ __forceinline__ float weight(const Block& block, int i) const {
+    const int code = code_of(block, i);
+    const float level =
+        kHasLevelTable<Block> ? levels_[code] : __int_as_float(code | 0x4b000000) - (0x1p23F + Block::kCodeBias);
+    return GroupScaling<Block>(block, i / Block::kGroupWeights).weight(level);
+  }
+
+  // An odd number of words, so that a warp's blocks start in different banks.
+  union Slot {
+    Block block;
+    uint32_t words[divide_up(sizeof(Block), 4) | 1];
+  };
+
+  float levels_[16];
+  const void* sources_[kBlocks];
+  std::byte* targets_[kBlocks];
+  Slot slots_[kBlocks];
+};
+
+template <class Block>
+__global__ void __launch_bounds__(kThreads, 5) decode_blocks(const __grid_constant__ BlocksTask task) {
+  __shared__ BlockTile<Block> tile;
+  extern __shared__ uint4 exchange[];
+  tile.find_blocks(task);
+  __syncthreads();
+  tile.fetch();
+  __syncthreads();
+  float weights[kSliceWeights];
+  tile.decode(weights);
+  if (task.type == DataType::kF32) {
+    uint32_t words[kSliceWeights];
+#pragma unroll
+    for (int i = 0; i < kSliceWeights; ++i) words[i] = __float_as_uint(weights[i]);
+    tile.template write<uint32_t>(words, task, exchange);
+  } else {
+    uint32_t pairs[kSliceWeights / 2];
+#pragma unroll
+    for (int i = 0; i < kSliceWeights; i += 2) pairs[i / 2] = narrow_pair(weights[i], weights[i + 1], task.type);
+    tile.template write<uint16_t>(pairs, task, exchange);
+  }
+}
+
+struct FloatsTask {
+  Source source;
+  Walk<kOperands> rows;
+  RowParts parts;
+  Operand out, table;
+  int64_t out_stride, table_stride;
+};
+
+__global__ void __launch_bounds__(kThreads) pick_float_rows(const __grid_constant__ FloatsTask task) {
+  const Part part = task.parts.part();
+  const Offsets<kOperands> at = task.rows[part.row];
+  const int count = task.parts.count(part, part.first);
+  Operand row = task.table;
+  row.data = const_cast<std::byte*>(task.source.find(at));
+  Share share;
+  if (row.data != nullptr) {
+    load_share(row, part.first * task.table_stride, count, share);
+  } else {
+    over_share([&](int i) { share[i] = NAN; });
+  }
+  store_share(task.out, at[kOut] + part.first * task.out_stride, count, share);
+}
+
+template <class Block>
+ConstTensor as_floats(const Blocks& blocks) {
+  Extents strides = blocks.strides;
+  for (int64_t& stride : strides) stride /= int64_t{sizeof(Block)};
+  return {blocks.data, Block::kType, blocks.shape, blocks.device, strides};
+}
+
+template <class Block>
+void decode(const Source& source, Axes<kOperands> axes, int64_t block_stride, const Tensor& out, Stream stream) {
+  axes.add({out.shape[3] / Block::kBlockWeights, {Block::kBlockWeights * out.strides[3], block_stride, 0}});
+  const int bytes = size_of(out.type);
+  const BlocksTask task{source, Walk(axes),     static_cast<std::byte*>(out.data), out.type,
+                        bytes,  out.strides[3], has_aligned_runs(out, 16 / bytes)};
+  static_assert(sizeof(BlockTile<Block>) + kTileWeights * sizeof(float) <= 48 << 10);
+  const Launch launch(out.device, stream);
+  decode_blocks<Block>
+      <<<blocks_for(task.blocks.count(), BlockTile<Block>::kBlocks), kThreads, kTileWeights * bytes, launch.stream()>>>(
+          task);
+  check(cudaGetLastError(), "launching dequantization");
+}
+
+void pick_floats(const Source& source, const Axes<kOperands>& axes, const ConstTensor& table, const Tensor& out,
+                 Stream stream) {
+  const int64_t columns = out.shape[3];
+  const RowParts parts(axes.elements(), columns, team_threads(columns, kThreads), are_packed(table, out));
+  const FloatsTask task{source,         Walk(axes),      parts, parts.operand(out), parts.operand(table),
+                        out.strides[3], table.strides[3]};
+  const Launch launch(out.device, stream);
+  pick_float_rows<<<parts.grid(parts.block()), parts.block(), 0, launch.stream()>>>(task);
+  check(cudaGetLastError(), "launching a look-up of rows");
+}
+
+}  // namespace
+
+void CudaRows::dequantize(const Blocks& blocks, const Tensor& out, Stream stream) const {
+  visit_format(blocks.format, [&]<class Block>(std::type_identity<Block>) {
+    if constexpr (Block::kClass == CodeClass::kFloat) {
+      copy(as_floats<Block>(blocks), out, stream);
+    } else {
+      decode<Block>({static_cast<const std::byte*>(blocks.data)},
+                    Axes<kOperands>::of(out.shape, 3, {out.strides, blocks.strides}), blocks.strides[3], out, stream);
+    }
+  });
+}
+
+void CudaRows::get_rows(const Blocks& table, const ConstTensor& ids, const Tensor& out, Stream stream) const {
+  const Source source{static_cast<const std::byte*>(table.data), ids.data, ids.type, table.shape[2], table.strides[2]};
+  const auto axes = Axes<kOperands>::of(
+      out.shape, 3, {out.strides, Extents{}, Extents{ids.strides[1], ids.strides[2], ids.strides[3]}});
+  visit_format(table.format, [&]<class Block>(std::type_identity<Block>) {
+    if constexpr (Block::kClass == CodeClass::kFloat) {
+      pick_floats(source, axes, as_floats<Block>(table), out, stream);
+    } else {
+      decode<Block>(source, axes, table.strides[3], out, stream);
+    }
+  });
+}
+
+}  // namespace quern::cuda
