@@ -41,7 +41,7 @@ struct BlocksTask {
   bool is_packed;
 };
 
-// What is read in place of a block that doesn't exist.
+// What is read in place of a block that doesn't exist. Its weights are NaN.
 __device__ const uint32_t kNoBlock[kThreads] = {};
 
 template <class Block>
@@ -96,15 +96,9 @@ class BlockTile {
 #pragma unroll
       for (int i = 0; i < kSliceWeights; ++i) {
         const int place = constant * kSliceWeights + i;
-        weights[i] = weight(slots_[first + place / Block::kBlockWeights].block, place % Block::kBlockWeights);
+        weights[i] = weight(first + place / Block::kBlockWeights, place % Block::kBlockWeights);
       }
     });
-#pragma unroll
-    for (int start = 0; start < kSliceWeights; start += Block::kBlockWeights) {
-      if (sources_[first + start / Block::kBlockWeights] != kNoBlock) continue;
-#pragma unroll
-      for (int i = 0; i < min(kSliceWeights, Block::kBlockWeights); ++i) weights[start + i] = NAN;
-    }
   }
 
   // `words` are the thread's slice as Elements, and `exchange` has room for all slices.
@@ -121,24 +115,28 @@ class BlockTile {
       vector((slice * kWords + i) / 4) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     }
     __syncthreads();
-    // Calls visit(weight, its target) for every step-th weight of the tile that has one.
-    const auto for_each_weight = [&](unsigned step, int64_t stride, auto visit) {
-      const int64_t offset = threadIdx.x * step % Block::kBlockWeights * stride;
-#pragma unroll 8
-      for (unsigned turn = 0; turn < kSliceWeights / step; ++turn) {
-        const unsigned weight = (threadIdx.x + turn * kThreads) * step;
-        auto* target = reinterpret_cast<Element*>(targets_[weight / Block::kBlockWeights]);
-        if (target != nullptr) visit(weight, target + offset);
-      }
+    // Calls visit(weight, its target) for the thread's turn-th, if it has one.
+    const auto take_turn = [&](unsigned turn, unsigned step, int64_t stride, auto visit) {
+      const unsigned weight = (threadIdx.x + turn * kThreads) * step;
+      auto* target = reinterpret_cast<Element*>(targets_[weight / Block::kBlockWeights]);
+      if (target == nullptr) return;
+      __builtin_assume(__isGlobal(target));
+      visit(weight, target + threadIdx.x * step % Block::kBlockWeights * stride);
     };
     if (task.is_packed) {
-      for_each_weight(kLength, 1, [&](unsigned weight, Element* target) {
-        __stwb(reinterpret_cast<uint4*>(target), vector(weight / kLength));
-      });
+#pragma unroll
+      for (unsigned turn = 0; turn < kSliceWeights / kLength; ++turn) {
+        take_turn(turn, kLength, 1, [&](unsigned weight, Element* target) {
+          *reinterpret_cast<uint4*>(target) = vector(weight / kLength);
+        });
+      }
     } else {
-      for_each_weight(1, task.stride, [&](unsigned weight, Element* target) {
-        __stwb(target, reinterpret_cast<const Element*>(&vector(weight / kLength))[weight % kLength]);
-      });
+#pragma unroll 1
+      for (unsigned turn = 0; turn < kSliceWeights; ++turn) {
+        take_turn(turn, 1, task.stride, [&](unsigned weight, Element* target) {
+          *target = reinterpret_cast<const Element*>(&vector(weight / kLength))[weight % kLength];
+        });
+      }
     }
   }
 
@@ -151,11 +149,14 @@ class BlockTile {
   __device__ static unsigned stretch() { return threadIdx.x / (kWarpSize * kSlices) * kWarpSize + lane_index(); }
 
   // The same bits as weight_of(), in fewer instructions.
-  __device__ __forceinline__ float weight(const Block& block, int i) const {
+  __device__ __forceinline__ float weight(int index, int i) const {
+    const Block& block = slots_[index].block;
     const int code = code_of(block, i);
     const float level =
         kHasLevelTable<Block> ? levels_[code] : __int_as_float(code | 0x4b000000) - (0x1p23F + Block::kCodeBias);
-    return GroupScaling<Block>(block, i / Block::kGroupWeights).weight(level);
+    GroupScaling<Block> group(block, i / Block::kGroupWeights);
+    group.scale = sources_[index] == kNoBlock ? NAN : group.scale;
+    return group.weight(level);
   }
 
   // An odd number of words, so that a warp's blocks start in different banks.
