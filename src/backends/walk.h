@@ -45,6 +45,11 @@ class Axes {
   struct Axis {
     int64_t size = 1;
     Offsets<kOperands> strides{};
+
+    void take_steps_of(int64_t length) {
+      size = (size + length - 1) / length;
+      for (int64_t& stride : strides) stride *= length;
+    }
   };
 
   // Those of the first `dimensions` of a shape.
@@ -70,7 +75,7 @@ class Axes {
     join_if_possible(place - 1);
   }
 
-  // A single element has one axis.
+  // A single element has one axis. Those past the last have the size 1.
   [[nodiscard]] int count() const { return std::max(count_, 1); }
   Axis& operator[](int index) { return axes_[index]; }
   const Axis& operator[](int index) const { return axes_[index]; }
@@ -81,6 +86,23 @@ class Axes {
     return product;
   }
 
+  [[nodiscard]] bool lies_closer(int operand, int axis, int other) const {
+    const int64_t stride = std::abs(axes_[axis].strides[operand]);
+    return stride != 0 && stride < std::abs(axes_[other].strides[operand]);
+  }
+
+  // An axis along which an input lies closer than along the output's first, and that makes tiles worth turning. Or 0.
+  [[nodiscard]] int cross_axis() const {
+    constexpr int kLeastSide = 8;
+    int cross = 0;
+    for (int operand = 1; operand < kOperands && cross == 0 && axes_[0].size >= kLeastSide; ++operand) {
+      for (int i = 1; i < count_; ++i) {
+        if (axes_[i].size >= kLeastSide && lies_closer(operand, i, cross)) cross = i;
+      }
+    }
+    return cross;
+  }
+
  private:
   void join_if_possible(int inner) {
     if (inner < 0 || inner + 1 >= count_) return;
@@ -89,7 +111,7 @@ class Axes {
     }
     axes_[inner].size *= axes_[inner + 1].size;
     for (int i = inner + 1; i + 1 < count_; ++i) axes_[i] = axes_[i + 1];
-    --count_;
+    axes_[--count_] = {};
   }
 
   int count_ = 0;
@@ -132,20 +154,5 @@ class Walk {
   int last_ = 0;
   std::array<Step, kMaxAxes> steps_{};
 };
-
-// Tiling splits each dimension in two, and copying an I64 as two I32 takes one more.
-constexpr int kMaxTiledAxes = 2 * kMaxRank + 1;
-
-// The axes of a copy that tiles x, which is operand 1, with each element taken as `parts` smaller ones.
-template <int kOperands>
-Axes<kOperands, kMaxTiledAxes> tiled_axes(const ConstTensor& x, const Tensor& out, int parts = 1) {
-  Axes<kOperands, kMaxTiledAxes> axes;
-  axes.add({parts, {1, 1}});
-  for (int i = 0; i < kMaxRank; ++i) {
-    axes.add({x.shape[i], {parts * out.strides[i], parts * x.strides[i]}});
-    axes.add({out.shape[i] / x.shape[i], {parts * out.strides[i] * x.shape[i], 0}});
-  }
-  return axes;
-}
 
 }  // namespace quern

@@ -5,7 +5,7 @@ quern_library(cpu
 
     attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc
 
-    convert.cc row_operations.cc rows/row_kernels.cc
+    convert.cc rows/dequantize.cc rows/elementwise.cc rows/row_kernels.cc rows/row_operations.cc
 
     peak_kernels.cc workbench.cc
   USES quern_formats quern_host_sampler hwy::hwy Threads::Threads)

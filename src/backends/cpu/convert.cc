@@ -80,15 +80,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace quern::cpu {
 
-HWY_EXPORT(read_run);
-HWY_EXPORT(write_run);
-
 void read_floats(const ConstTensor& tensor, int64_t offset, int64_t stride, std::span<float> values) {
-  HWY_DYNAMIC_DISPATCH(read_run)(tensor, offset, stride, values);
+  static const auto read = &QUERN_FOR_TARGET(chosen_target(), read_run);
+  read(tensor, offset, stride, values);
 }
 
 void write_floats(std::span<const float> values, const Tensor& tensor, int64_t offset, int64_t stride) {
-  HWY_DYNAMIC_DISPATCH(write_run)(values, tensor, offset, stride);
+  static const auto write = &QUERN_FOR_TARGET(chosen_target(), write_run);
+  write(values, tensor, offset, stride);
 }
 
 }  // namespace quern::cpu

@@ -17,4 +17,12 @@ inline int64_t read_index(const ConstTensor& tensor, int64_t offset) {
   return static_cast<const int64_t*>(tensor.data)[offset];
 }
 
+inline void write_index(int64_t index, const Tensor& tensor, int64_t offset) {
+  if (tensor.type == DataType::kI32) {
+    static_cast<int32_t*>(tensor.data)[offset] = static_cast<int32_t>(index);
+  } else {
+    static_cast<int64_t*>(tensor.data)[offset] = index;
+  }
+}
+
 }  // namespace quern::cpu

@@ -39,41 +39,70 @@ HWY_INLINE Floats sigmoid(Floats x) {
   return hn::Div(hn::IfNegativeThenElse(x, small, one), hn::Add(one, small));
 }
 
-inline void activate(Activation activation, std::span<float> values, const float* factors) {
+// Calls body(i, count) for each vector of a row. All but the last have a count of kLanes, which the compiler knows.
+template <class Body>
+HWY_INLINE HWY_FLATTEN void for_each_vector(size_t size, Body body) {
+  size_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, size - i);
+}
+
+HWY_INLINE Floats first_or(size_t count, Floats values, Floats rest) {
+  return count >= kLanes ? values : hn::IfThenElse(hn::FirstN(kFloats, count), values, rest);
+}
+
+// Of a row, where add(sum, i, count) takes in one vector. A long row goes in stretches, or the sum would stop growing.
+template <class Add>
+HWY_INLINE float sum_over(size_t size, Add add) {
+  constexpr size_t kStretch = 16384;
+  double total = 0;
+  for (size_t start = 0; start < size; start += kStretch) {
+    Floats sum = hn::Zero(kFloats);
+    for_each_vector(std::min(size - start, kStretch),
+                    [&](size_t i, size_t count) HWY_ATTR { sum = add(sum, start + i, count); });
+    total += hn::ReduceSum(kFloats, sum);
+  }
+  return static_cast<float>(total);
+}
+
+inline void activate_into(Activation activation, std::span<const float> values, const float* factors, float* output) {
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr float kCubic = 0.044715F * kLinear;
-  for (size_t i = 0; i < values.size(); i += kLanes) {
-    const Floats x = load_floats(&values[i]);
+  for_each_vector(values.size(), [&](size_t i, size_t count) HWY_ATTR {
+    const Floats x = load_up_to(&values[i], count);
     const Floats argument =
         activation == Activation::kSilu
             ? x
             : hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(kFloats, kCubic), hn::Set(kFloats, kLinear)));
     const Floats result = hn::Mul(x, sigmoid(argument));
-    hn::StoreU(factors != nullptr ? hn::Mul(result, load_floats(factors + i)) : result, kFloats, &values[i]);
-  }
+    store_up_to(factors != nullptr ? hn::Mul(result, load_up_to(factors + i, count)) : result, output + i, count);
+  });
+}
+
+inline void activate(Activation activation, std::span<float> values, const float* factors) {
+  activate_into(activation, values, factors, values.data());
 }
 
 inline void normalize(const Norm& norm, const float* input, float* output) {
   const size_t size = norm.gain.size();
+  const auto average = [&](auto add) HWY_ATTR { return sum_over(size, add) / static_cast<float>(size); };
   Floats mean = hn::Zero(kFloats);
   if (norm.kind == NormKind::kLayer) {
-    for (size_t i = 0; i < size; i += kLanes) mean = hn::Add(mean, load_up_to(input + i, size - i));
-    mean = hn::Set(kFloats, hn::ReduceSum(kFloats, mean) / static_cast<float>(size));
+    mean = hn::Set(kFloats, average([&](Floats sum, size_t i, size_t count)
+                                        HWY_ATTR { return hn::Add(sum, load_up_to(input + i, count)); }));
   }
-  Floats squares = hn::Zero(kFloats);
-  for (size_t i = 0; i < size; i += kLanes) {
-    Floats centred = hn::Sub(load_up_to(input + i, size - i), mean);
-    if (size - i < kLanes) centred = hn::IfThenElseZero(hn::FirstN(kFloats, size - i), centred);
-    squares = hn::MulAdd(centred, centred, squares);
-  }
-  const float variance = hn::ReduceSum(kFloats, squares) / static_cast<float>(size);
+  const float variance = average([&](Floats sum, size_t i, size_t count) HWY_ATTR {
+    const Floats centred = first_or(count, hn::Sub(load_up_to(input + i, count), mean), hn::Zero(kFloats));
+    return hn::MulAdd(centred, centred, sum);
+  });
   const Floats factor = hn::Set(kFloats, 1 / std::sqrt(variance + norm.epsilon));
-  for (size_t i = 0; i < size; i += kLanes) {
-    const Floats unit = hn::Mul(hn::Sub(load_up_to(input + i, size - i), mean), factor);
-    const Floats bias = norm.bias.empty() ? hn::Zero(kFloats) : load_up_to(&norm.bias[i], size - i);
-    store_up_to(hn::MulAdd(unit, load_up_to(&norm.gain[i], size - i), bias), output + i, size - i);
-  }
+  const float *gains = norm.gain.data(), *biases = norm.bias.empty() ? nullptr : norm.bias.data();
+  for_each_vector(size, [&](size_t i, size_t count) HWY_ATTR {
+    const Floats unit = hn::Mul(hn::Sub(load_up_to(input + i, count), mean), factor);
+    const Floats bias = biases != nullptr ? load_up_to(biases + i, count) : hn::Zero(kFloats);
+    store_up_to(hn::MulAdd(unit, load_up_to(gains + i, count), bias), output + i, count);
+  });
 }
 
 // Fills whole vectors, so `halves` has room for a multiple of kMaxLanes.

@@ -1,7 +1,5 @@
 #include "backends/cpu/kv_cache.h"
 
-#include <cmath>
-
 namespace quern::cpu {
 
 KvCache::KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool)
@@ -26,11 +24,10 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
   const size_t group_size = step.heads / step.kv_heads * size;  // of the queries that share a key
   pool_.for_each(std::ssize(tokens), [&](int64_t token, int thread) {
     const TokenPlace place = tokens[token];
-    Rotation& rotation = rotations_[token];
-    rotation.move_to(place.position, step.rope);
+    const Rotations rotations = rotations_[token].move_to(place.position, step.rope, row_kernels_);
     const auto prepare = [&](const std::optional<Norm>& norm, float* head) {
       if (norm) row_kernels_.normalize(*norm, head, head);
-      rotation.apply(step.rope.layout, head);
+      row_kernels_.rotate(step.rope.layout, rotations, head, head);
     };
     for (int head = 0; head < step.heads; ++head) prepare(step.query_norm, queries[token] + head * size);
 
@@ -49,30 +46,15 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
   });
 }
 
-void KvCache::Rotation::move_to(int new_position, const Rope& rope) {
-  if (position == new_position && frequencies == rope.frequencies) return;
-  cosines.clear();
-  sines.clear();
-  for (const double frequency : rope.frequencies) {
-    cosines.push_back(static_cast<float>(std::cos(new_position * frequency)));
-    sines.push_back(static_cast<float>(std::sin(new_position * frequency)));
-  }
+Rotations KvCache::Rotation::move_to(int new_position, const Rope& rope, const RowKernels& kernels) {
+  const int64_t pairs = std::ssize(rope.frequencies);
+  values.resize(2 * pairs);
+  const Rotations rotations{pairs, values.data(), values.data() + pairs};
+  if (position == new_position && frequencies == rope.frequencies) return rotations;
+  kernels.find_rotations(new_position, rope.frequencies.data(), 1, rotations);
   frequencies = rope.frequencies;
   position = new_position;
-}
-
-void KvCache::Rotation::apply(RopeLayout layout, float* head) const {
-  const auto turn = [&](size_t pair, float& first, float& second) {
-    const float turned = first * cosines[pair] - second * sines[pair];
-    second = first * sines[pair] + second * cosines[pair];
-    first = turned;
-  };
-  const size_t pairs = cosines.size();
-  if (layout == RopeLayout::kAdjacent) {
-    for (size_t pair = 0; pair < pairs; ++pair) turn(pair, head[2 * pair], head[2 * pair + 1]);
-  } else {
-    for (size_t pair = 0; pair < pairs; ++pair) turn(pair, head[pair], head[pair + pairs]);
-  }
+  return rotations;
 }
 
 }  // namespace quern::cpu

@@ -30,10 +30,9 @@ class KvCache {
   struct Rotation {
     int position = -1;
     std::vector<double> frequencies;
-    std::vector<float> cosines, sines;
+    std::vector<float> values;
 
-    void move_to(int new_position, const Rope& rope);
-    void apply(RopeLayout layout, float* head) const;
+    Rotations move_to(int new_position, const Rope& rope, const RowKernels& kernels);
   };
 
   const AttentionKernels& kernels_;

@@ -5,6 +5,7 @@
 // and a mask. The results pass through shared memory once more, so that neighbouring threads write neighbours.
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/row_parts.cuh"
+#include "backends/row_walks.h"
 #include "formats/formats.h"
 
 namespace quern::cuda {
@@ -218,13 +219,6 @@ __global__ void __launch_bounds__(kThreads) pick_float_rows(const __grid_constan
 }
 
 template <class Block>
-ConstTensor as_floats(const Blocks& blocks) {
-  Extents strides = blocks.strides;
-  for (int64_t& stride : strides) stride /= int64_t{sizeof(Block)};
-  return {blocks.data, Block::kType, blocks.shape, blocks.device, strides};
-}
-
-template <class Block>
 void decode(const Source& source, Axes<kOperands> axes, int64_t block_stride, const Tensor& out, Stream stream) {
   axes.add({out.shape[3] / Block::kBlockWeights, {Block::kBlockWeights * out.strides[3], block_stride, 0}});
   const int bytes = size_of(out.type);
@@ -254,7 +248,7 @@ void pick_floats(const Source& source, const Axes<kOperands>& axes, const ConstT
 void CudaRows::dequantize(const Blocks& blocks, const Tensor& out, Stream stream) const {
   visit_format(blocks.format, [&]<class Block>(std::type_identity<Block>) {
     if constexpr (Block::kClass == CodeClass::kFloat) {
-      copy(as_floats<Block>(blocks), out, stream);
+      copy(as_tensor(blocks, Block::kType), out, stream);
     } else {
       decode<Block>({static_cast<const std::byte*>(blocks.data)},
                     Axes<kOperands>::of(out.shape, 3, {out.strides, blocks.strides}), blocks.strides[3], out, stream);
@@ -264,11 +258,10 @@ void CudaRows::dequantize(const Blocks& blocks, const Tensor& out, Stream stream
 
 void CudaRows::get_rows(const Blocks& table, const ConstTensor& ids, const Tensor& out, Stream stream) const {
   const Source source{static_cast<const std::byte*>(table.data), ids.data, ids.type, table.shape[2], table.strides[2]};
-  const auto axes = Axes<kOperands>::of(
-      out.shape, 3, {out.strides, Extents{}, Extents{ids.strides[1], ids.strides[2], ids.strides[3]}});
+  const auto axes = picked_rows(ids, out);
   visit_format(table.format, [&]<class Block>(std::type_identity<Block>) {
     if constexpr (Block::kClass == CodeClass::kFloat) {
-      pick_floats(source, axes, as_floats<Block>(table), out, stream);
+      pick_floats(source, axes, as_tensor(table, Block::kType), out, stream);
     } else {
       decode<Block>(source, axes, table.strides[3], out, stream);
     }

@@ -2,6 +2,7 @@
 #include "backends/cuda/layers.cuh"
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/shares.cuh"
+#include "backends/row_walks.h"
 
 namespace quern::cuda {
 namespace {
@@ -9,8 +10,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTileSide = 64;
 static_assert(kTileSide * kTileSide == kThreads * kShareLength);
-// With a shorter side than this, a tile would have too many idle threads.
-constexpr int kLeastTileSide = 8;
 
 // The last two count places along an axis, to tell where it ends.
 enum : int { kOut, kA, kB, kPlace, kCrossPlace, kOperands };
@@ -126,11 +125,6 @@ bool has_packed_runs(const Operand& operand, int index, const ElementAxes& axes,
   return axes[along].strides[index] == 1 && elements % kRunLength == 0;
 }
 
-void take_steps_of(int length, ElementAxes::Axis& axis) {
-  axis.size = divide_up(axis.size, length);
-  for (int64_t& stride : axis.strides) stride *= length;
-}
-
 // The outermost that leaves few threads idle, or else the one that leaves the fewest.
 int axis_to_cut(const ElementAxes& axes, int parts) {
   const auto busy = [&](int i) {
@@ -144,7 +138,7 @@ int axis_to_cut(const ElementAxes& axes, int parts) {
 void launch_elements(const Launch& launch, Formula formula, ElementAxes axes) {
   const bool has_runs = has_packed_runs(formula.operands[kOut], kOut, axes, 0);
   const ElementAxes whole = axes;
-  if (has_runs) take_steps_of(kRunLength, axes[0]);
+  if (has_runs) axes[0].take_steps_of(kRunLength);
   const int parts = has_runs ? kShareRuns : kShareLength;
   ElementAxes::Axis& axis = axes[axis_to_cut(axes, parts)];
   const Cut cut{has_runs, divide_up(axis.size, parts), axis.size};
@@ -161,27 +155,11 @@ void launch_elements(const Launch& launch, Formula formula, ElementAxes axes) {
   map_elements<<<blocks_for(walk.count(), kThreads), kThreads, 0, launch.stream()>>>(formula, walk, cut);
 }
 
-bool lies_closer(const ElementAxes& axes, int operand, int axis, int other) {
-  const int64_t stride = std::abs(axes[axis].strides[operand]);
-  return stride != 0 && stride < std::abs(axes[other].strides[operand]);
-}
-
-// The axis along which an input lies closest, which is 0 if it is the output's too or if tiles wouldn't pay.
-int cross_axis(const ElementAxes& axes) {
-  int cross = 0;
-  for (int operand = kA; operand < kTensors && cross == 0 && axes[0].size >= kLeastTileSide; ++operand) {
-    for (int i = 1; i < axes.count(); ++i) {
-      if (axes[i].size >= kLeastTileSide && lies_closer(axes, operand, i, cross)) cross = i;
-    }
-  }
-  return cross;
-}
-
 void launch_tiles(const Launch& launch, Formula formula, ElementAxes axes, int cross) {
   Tiling tiling{.size = axes[0].size, .cross_size = axes[cross].size};
   for (int i = 0; i < kTensors; ++i) {
     Operand& operand = formula.operands[i];
-    const bool is_turned = lies_closer(axes, i, cross, 0);
+    const bool is_turned = axes.lies_closer(i, cross, 0);
     const int along = is_turned ? cross : 0;
     const bool is_packed = has_packed_runs(operand, i, axes, along);
     const Lines lines{is_turned, is_turned || i == kOut ? is_packed : tiling.lines[kOut].has_runs,
@@ -192,15 +170,15 @@ void launch_tiles(const Launch& launch, Formula formula, ElementAxes axes, int c
     tiling.lines[i] = lines;
   }
   axes[0].strides[kPlace] = axes[cross].strides[kCrossPlace] = 1;
-  take_steps_of(kTileSide, axes[0]);
-  take_steps_of(kTileSide, axes[cross]);
+  axes[0].take_steps_of(kTileSide);
+  axes[cross].take_steps_of(kTileSide);
   const ElementWalk walk(axes);
   map_tiles<<<blocks_for(walk.count(), 1), kThreads, 0, launch.stream()>>>(formula, walk, tiling);
 }
 
 void apply(const Formula& formula, const ElementAxes& axes, Device device, Stream stream) {
   const Launch launch(device, stream);
-  if (const int cross = cross_axis(axes); cross != 0) {
+  if (const int cross = axes.cross_axis(); cross != 0) {
     launch_tiles(launch, formula, axes, cross);
   } else {
     launch_elements(launch, formula, axes);

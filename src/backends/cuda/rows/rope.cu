@@ -4,6 +4,7 @@
 #include "backends/cuda/layers.cuh"
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/row_parts.cuh"
+#include "backends/row_walks.h"
 
 namespace quern::cuda {
 namespace {
@@ -109,8 +110,7 @@ void CudaRows::rope(const RopeCall& call, Stream stream) const {
     return has_runs ? Operand::in_runs(tensor.data, tensor.type, true, 1, distance)
                     : Operand::spread(tensor.data, tensor.type, distance);
   };
-  const Extents position_strides{call.positions.strides[2], call.positions.strides[3]};
-  const Walk tokens(Axes<kOperands>::of(call.out.shape, 2, {call.out.strides, call.x.strides, position_strides}));
+  const Walk tokens = rope_tokens(call);
   const RopeTask task{.tokens = tokens,
                       .slots = Divisor(slots),
                       .head_groups = Divisor(head_groups),

@@ -3,6 +3,7 @@
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/row_parts.cuh"
 #include "backends/rank.h"
+#include "backends/row_walks.h"
 
 namespace quern::cuda {
 namespace {
@@ -197,8 +198,7 @@ void select(const Launch& launch, const Round& round, const RowParts& parts) {
 
 void CudaRows::top_k(const TopKCall& call, Stream stream) const {
   const Launch launch(call.x.device, stream);
-  Round round{call,
-              Walk(Axes<kOperands>::of(call.x.shape, 3, {call.indexes.strides, call.values.strides, call.x.strides}))};
+  Round round{call, ranked_rows(call)};
   const int64_t rows = round.rows.count(), k = round.k();
   const RowParts first = parts_of(rows, call.x.shape[3], k, are_packed(call.x));
   const int64_t room = first.parts() == 1 ? 0 : rows * survivors(first.columns(), first.part_columns(), k);

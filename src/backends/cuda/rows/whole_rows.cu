@@ -6,6 +6,7 @@
 #include "backends/cuda/layers.cuh"
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/row_parts.cuh"
+#include "backends/row_walks.h"
 
 namespace quern::cuda {
 namespace {
@@ -146,11 +147,9 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
   });
 }
 
-enum : int { kOut, kScores, kMask, kHead, kQuery, kScoresOperands };
-
 struct ScoresTask {
   RowPlan plan;
-  Walk<kScoresOperands> rows;
+  Walk<ScoreRows::kOperands> rows;
   RowOperand out, scores, mask;
   float scale, max_bias;
   int64_t heads, past;
@@ -162,19 +161,19 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
     adjust_scores(const __grid_constant__ ScoresTask task) {
   const RowParts& parts = task.plan.parts;
   const Part part = parts.part();
-  const Offsets<kScoresOperands> at = task.rows[part.row];
-  const float slope = alibi_slope(task.max_bias, at[kHead], task.heads);
+  const auto at = task.rows[part.row];
+  const float slope = alibi_slope(task.max_bias, at[ScoreRows::kHead], task.heads);
   const auto load = [&](int64_t first, int count, Share& share) QUERN_INLINE {
-    task.scores.load(at[kScores], first, count, share);
+    task.scores.load(at[ScoreRows::kScores], first, count, share);
     over_share([&](int i) { share[i] *= task.scale; });
     if (task.mask.exists()) {
       Share mask;
-      task.mask.load(at[kMask], first, count, mask);
+      task.mask.load(at[ScoreRows::kMask], first, count, mask);
       over_share([&](int i) { share[i] += mask[i]; });
     }
     if (task.max_bias == 0 && !task.is_causal) return;
     // This is rounded only if all of the share is far from the query.
-    const auto to_query = static_cast<float>(task.past + at[kQuery] - first);
+    const auto to_query = static_cast<float>(task.past + at[ScoreRows::kQuery] - first);
     over_share([&](int i) {
       const float distance = to_query - static_cast<float>(parts.distance(i));
       share[i] = task.is_causal && distance < 0 ? -INFINITY : share[i] - slope * fabsf(distance);
@@ -194,7 +193,7 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
   }
   row.for_each([&](int64_t first, int count, Share& share) QUERN_INLINE {
     if (task.takes_softmax) over_share([&](int i) { share[i] = weight(share[i]) * factor; });
-    task.out.store(at[kOut], first, count, share);
+    task.out.store(at[ScoreRows::kOut], first, count, share);
   });
 }
 
@@ -256,13 +255,8 @@ void CudaRows::scores(const ScoresCall& call, Stream stream) const {
   const Launch launch(call.out.device, stream);
   const SoftmaxOptions& options = call.options;
   const RowPlan plan = plan_rows(launch, call.scores, call.out, call.takes_softmax);
-  const bool has_alibi = options.alibi_max_bias != 0;
-  const auto axes = Axes<kScoresOperands>::of(
-      call.out.shape, 3,
-      {call.out.strides, call.scores.strides, options.mask ? options.mask->strides : Extents{},
-       Extents{0, has_alibi ? 1 : 0}, Extents{0, 0, has_alibi || call.is_causal ? 1 : 0}});
   const ScoresTask task{.plan = plan,
-                        .rows = Walk(axes),
+                        .rows = score_rows(call),
                         .out = {plan.parts, call.out},
                         .scores = {plan.parts, call.scores},
                         .mask = {plan.parts, options.mask},
