@@ -15,8 +15,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace quern::cpu::HWY_NAMESPACE {
 
-// e^x for x <= 0, to about one unit in the last place. Results that would soon turn subnormal, and slow, are 0.
-HWY_INLINE Floats exp_of_negative(Floats x) {
+// e^x for x <= 0, to about one unit in the last place, but 0 below `least`. By default those are the results that would
+// soon turn subnormal, and slow. It can be as low as -87.3.
+HWY_INLINE Floats exp_of_negative(Floats x, float least = -60) {
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   const Floats rounder = hn::Set(kFloats, 0x1.8p23F + 127);
   const Floats exponent = hn::MulAdd(x, hn::Set(kFloats, std::numbers::log2e_v<float>), rounder);
@@ -30,7 +31,7 @@ HWY_INLINE Floats exp_of_negative(Floats x) {
     series = hn::MulAdd(series, rest, hn::Set(kFloats, term));
   }
   const Floats power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, exponent)));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kFloats, -60)), hn::Mul(series, power));
+  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kFloats, least)), hn::Mul(series, power));
 }
 
 HWY_INLINE Floats sigmoid(Floats x) {

@@ -57,7 +57,7 @@ void adjust_scores(const ScoresRow& given, std::span<const float> scores, float*
 
   highest = hn::MaxOfLanes(kFloats, highest);
   const float total = sum_over(scores.size(), [&](Floats sum, size_t i, size_t count) HWY_ATTR {
-    const Floats weights = exp_of_negative(hn::Sub(load_up_to(output + i, count), highest));
+    const Floats weights = exp_of_negative(hn::Sub(load_up_to(output + i, count), highest), -87.3F);
     store_up_to(weights, output + i, count);
     return hn::Add(sum, first_or(count, weights, all(0)));
   });
