@@ -32,10 +32,7 @@ __global__ void __launch_bounds__(kWarpSize)
   const TokenSlot slot = batch.slots[token];
   if (column_tile == embeddings.tokens.column_tiles) {
     for (int i = lane_index(); i < batch.rotation_stride; i += kWarpSize) {
-      // In float, the angle would lose a digit for each digit of the position.
-      const double half_turns = slot.position * embeddings.frequencies[i] * M_1_PI;
-      float2& rotation = batch.rotations[token * batch.rotation_stride + i];
-      sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &rotation.y, &rotation.x);
+      batch.rotations[token * batch.rotation_stride + i] = rotation_at(slot.position, embeddings.frequencies[i]);
     }
     return;
   }
