@@ -36,17 +36,19 @@ HWY_INLINE Words look_up_bytes(Words nibbles) {
   return hn::TableLookupBytes(table, nibbles);
 }
 
-// Appends the step or the two steps that a vector of bytes makes.
+// A vector of bytes is one step, or two if cells have 16 bits.
+template <class Cell>
+HWY_INLINE Words step_of_bytes(Words bytes, int half) {
+  if constexpr (sizeof(Cell) == 1) return bytes;
+  const uint32_t first = half == 0 ? 0x80018000 : 0x80038002;
+  constexpr uint32_t kNext = 0x00040004;
+  return hn::TableLookupBytesOr0(
+      bytes, hn::Dup128VecFromValues(kWords, first, first + kNext, first + 2 * kNext, first + 3 * kNext));
+}
+
 template <class Cell>
 HWY_INLINE void append_bytes(Words bytes, Words*& steps) {
-  if constexpr (sizeof(Cell) == 1) {
-    *steps++ = bytes;
-  } else {
-    const Words cells = hn::Set(kWords, 0x00ff00ff);
-    const Words low = hn::And(bytes, hn::Set(kWords, 0xffff)), high = hn::ShiftRight<16>(bytes);
-    *steps++ = hn::And(hn::Or(low, hn::ShiftLeft<8>(low)), cells);
-    *steps++ = hn::And(hn::Or(high, hn::ShiftLeft<8>(high)), cells);
-  }
+  for (size_t half = 0; half < sizeof(Cell); ++half) *steps++ = step_of_bytes<Cell>(bytes, half);
 }
 
 // Codes as bit fields. Products can unpack these a step at a time. A code is stored less kShift, modulo 256.
@@ -73,10 +75,11 @@ struct IntegerRun {
 
 // Codes of 4 bits, which pick their levels from a table.
 template <class Cell, int kRunWeights, ByteTable kLevels>
-struct TableRun : IntegerRun<Cell, 4, kRunWeights> {
+struct TableRun : IntegerRun<uint8_t, 4, kRunWeights> {
   static HWY_INLINE Words step(const std::byte* packed, int index) {
-    const Words levels = look_up_bytes<kLevels>(IntegerRun<Cell, 4, kRunWeights>::step(packed, index));
-    return sizeof(Cell) == 1 ? levels : hn::And(levels, hn::Set(kWords, 0x00ff00ff));
+    constexpr int kParts = sizeof(Cell);
+    const Words codes = IntegerRun<uint8_t, 4, kRunWeights>::step(packed, index / kParts);
+    return step_of_bytes<Cell>(look_up_bytes<kLevels>(codes), index % kParts);
   }
 };
 

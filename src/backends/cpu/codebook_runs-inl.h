@@ -29,25 +29,24 @@ const uint32_t* entries_by_step() {
   return entries.data();
 }
 
-// The entries that the low or the high 16 bits of each lane name. Below 16 lanes, loads and blends beat a gather.
-template <class Vector = Words>
-HWY_INLINE Vector look_up_entries(const uint32_t* entries, const uint16_t* pairs, int half) {
-  constexpr hn::DFromV<Vector> kTag;
-  const auto entry = [&](int lane) { return entries[pairs[2 * lane + half]]; };
-  if constexpr (hn::MaxLanes(kTag) == 4) {
-    return hn::Dup128VecFromValues(kTag, entry(0), entry(1), entry(2), entry(3));
-  } else if constexpr (hn::MaxLanes(kTag) == 8) {
-    constexpr hn::Repartition<uint64_t, decltype(kTag)> kWide;
-    hn::Vec<decltype(kWide)> twos[4];
+// The entries that the low or the high 16 bits of each of `pairs` name. Below 16 lanes, plain loads beat a gather.
+template <class Lanes>
+HWY_INLINE hn::Vec<Lanes> look_up_entries(Lanes tag, const uint32_t* entries, const uint32_t* pairs, int half) {
+  if constexpr (hn::MaxLanes(Lanes()) == 4) {
+    auto picked = hn::Zero(tag);
     HWY_UNROLL(4)
-    for (int i = 0; i < 4; ++i) {
-      twos[i] = hn::BitCast(kWide, hn::OddEven(hn::Set(kTag, entry(2 * i + 1)), hn::Set(kTag, entry(2 * i))));
+    for (int lane = 0; lane < 4; ++lane) {
+      const uint32_t entry = entries[pairs[lane] >> 16 * half & 0xffff];
+      picked = lane == 0 ? hn::Set(tag, entry) : hn::InsertLane(picked, lane, entry);
     }
-    return hn::BitCast(kTag, hn::OddEvenBlocks(hn::OddEven(twos[3], twos[2]), hn::OddEven(twos[1], twos[0])));
+    return picked;
+  } else if constexpr (hn::MaxLanes(Lanes()) == 8) {
+    constexpr hn::Half<Lanes> kHalf;
+    return hn::Combine(tag, look_up_entries(kHalf, entries, pairs + 4, half),
+                       look_up_entries(kHalf, entries, pairs, half));
   } else {
-    const Vector both = load_words(reinterpret_cast<const std::byte*>(pairs));
-    const Vector indexes = half == 0 ? hn::And(both, hn::Set(kTag, 0xffff)) : hn::ShiftRight<16>(both);
-    return hn::GatherIndex(kTag, entries, hn::BitCast(kInts, indexes));
+    const auto indexes = hn::And(hn::ShiftRightSame(hn::Load(tag, pairs), 16 * half), hn::Set(tag, 0xffff));
+    return hn::GatherIndex(tag, entries, hn::BitCast(hn::RebindToSigned<Lanes>(), indexes));
   }
 }
 
@@ -125,11 +124,11 @@ class CodebookRun {
 
   static HWY_INLINE void unpack(const std::byte* packed, Words* steps) {
     const uint32_t* entries = entries_by_step<Codebook>();
-    HWY_ALIGN uint16_t indexes[kIndexVectors][2 * kLanes];
+    HWY_ALIGN uint32_t indexes[kIndexVectors][kLanes];
     Words flags[kWeights / 32];
     HWY_UNROLL(32)
     for (int i = 0; i < kIndexVectors; ++i) {
-      hn::Store(hn::BitCast(Tag<uint16_t>(), Indexes::unpack(packed, i)), Tag<uint16_t>(), indexes[i]);
+      hn::Store(Indexes::unpack(packed, i), kWords, indexes[i]);
     }
     HWY_UNROLL(8)
     for (int i = 0; i < kWeights / 32; ++i) flags[i] = Flags::unpack(packed + Indexes::kBytes, i);
@@ -138,7 +137,7 @@ class CodebookRun {
       HWY_UNROLL(8)
       for (int step = 0; step < 8; step += kEntrySteps) {
         const int entry = step / kEntrySteps;
-        const Words picked = look_up_entries(entries, indexes[part * 4 / kEntrySteps + entry / 2], entry % 2);
+        const Words picked = look_up_entries(kWords, entries, indexes[part * 4 / kEntrySteps + entry / 2], entry % 2);
         append_levels(picked, flags[part], flag_bit(step), steps);
       }
     }
