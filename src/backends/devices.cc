@@ -3,11 +3,10 @@
 #include <fmt/format.h>
 
 #include <charconv>
-#include <fstream>
-#include <limits>
 #include <vector>
 
 #include "backends/cpu/cpu_executor.h"
+#include "backends/cpu/free_memory.h"
 #include "backends/cuda/cuda_executor.h"
 #include "backends/operations.h"
 #include "backends/reference/reference_executor.h"
@@ -30,16 +29,6 @@ std::optional<int> parse_index(std::string_view digits) {
   const char* end = digits.data() + digits.size();
   const auto [stop, error] = std::from_chars(digits.data(), end, index);
   return error == std::errc{} && stop == end && index >= 0 ? std::optional(index) : std::nullopt;
-}
-
-size_t free_host_memory() {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string key;
-  for (size_t kibibytes = 0; meminfo >> key >> kibibytes;) {
-    if (key == "MemAvailable:") return kibibytes << 10;
-    meminfo.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  throw Error("can't read the free memory from /proc/meminfo");
 }
 
 size_t step_bytes(const AttentionStep& step) {
@@ -120,7 +109,7 @@ std::optional<std::string> obstacle(Device device, [[maybe_unused]] const Plan* 
 }
 
 size_t free_memory(Device device) {
-  if (device.kind != DeviceKind::kCuda) return free_host_memory();
+  if (device.kind != DeviceKind::kCuda) return cpu::free_memory();
   if constexpr (kHasCuda) {
     if (device.index < gpu_count()) return cuda::free_memory(device.index);
   }

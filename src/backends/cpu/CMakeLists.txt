@@ -1,7 +1,8 @@
 quern_library(cpu
   SOURCES
-    block_readers.cc cpu_executor.cc kernels.cc memory.cc packed_matrix.cc product_operations.cc product_queue.cc
-    projector.cc shared_pool.cc targets.cc thread_count.cc thread_pool.cc weights.cc
+    block_readers.cc control_groups.cc cpu_executor.cc free_memory.cc kernels.cc memory.cc packed_matrix.cc
+    product_operations.cc product_queue.cc projector.cc shared_pool.cc targets.cc thread_count.cc
+    thread_pool.cc weights.cc
 
     attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc
 

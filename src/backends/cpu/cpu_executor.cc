@@ -11,16 +11,21 @@
 namespace quern::cpu {
 namespace {
 
+// A sixteenth is left for scratch, and for the pages of the file that are being read.
+size_t room_for_weights(size_t memory, const KvCache& cache) {
+  return memory - std::min(memory, memory / 16 + cache.bytes());
+}
+
 class CpuExecutor final : public Executor {
  public:
-  CpuExecutor(const Plan& plan, const ExecutorOptions& options, Target target)
+  CpuExecutor(const Plan& plan, const ExecutorOptions& options, Target target, size_t memory)
       : plan_(plan),
         pool_(options.threads > 0 ? options.threads : default_thread_count()),
         cache_(plan_, options.kv_pages, target, pool_),
-        weights_(plan_, kernels_for(target), pool_),
+        weights_(plan_, kernels_for(target), room_for_weights(memory, cache_), pool_),
         projector_(weights_, target, pool_),
         attention_(cache_, target, pool_) {
-    plan_.storage.reset();
+    if (weights_.all_have_places()) plan_.storage.reset();
     for (const Step& step : plan_.steps) {
       if (const auto* attention = std::get_if<AttentionStep>(&step)) last_attention_ = attention;
     }
@@ -129,8 +134,8 @@ class CpuExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Target target) {
-  return std::make_unique<CpuExecutor>(plan, options, target);
+std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Target target, size_t memory) {
+  return std::make_unique<CpuExecutor>(plan, options, target, memory);
 }
 
 }  // namespace quern::cpu

@@ -16,6 +16,8 @@ class KvCache {
   // Steps are known by their addresses in `plan`.
   KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool);
 
+  [[nodiscard]] size_t bytes() const { return memory_.bytes(); }
+
   // Normalizes and rotates the queries and keys in place, then stores the keys and values.
   void append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys, Rows values);
 

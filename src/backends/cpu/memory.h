@@ -26,6 +26,8 @@ class Buffer {
     return static_cast<Element*>(memory_.get());
   }
 
+  [[nodiscard]] size_t bytes() const { return size_; }
+
  private:
   struct Free {
     void operator()(void* memory) const { std::free(memory); }

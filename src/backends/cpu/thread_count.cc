@@ -10,6 +10,8 @@
 #include <string>
 #include <thread>
 
+#include "backends/cpu/control_groups.h"
+
 namespace quern::cpu {
 namespace {
 
@@ -49,14 +51,7 @@ int cores_in_quota(const fs::path& group) {
 
 int default_thread_count(const fs::path& root) {
   int count = allowed_cores(root);
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controllers, path;
-       std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
-    // A group is held to the limits of all those above it.
-    fs::path group = root / "sys/fs/cgroup" / controllers;
-    count = std::min(count, cores_in_quota(group));
-    for (const fs::path& part : fs::path(path).relative_path()) count = std::min(count, cores_in_quota(group /= part));
-  }
+  for (const fs::path& group : control_groups(root)) count = std::min(count, cores_in_quota(group));
   return std::max(count, 1);
 }
 

@@ -51,7 +51,7 @@ SourceMatrix source_of(const Matrix& matrix) {
           format_info(matrix.format).block_bytes};
 }
 
-Weights::Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool) {
+Weights::Weights(const Plan& plan, const Kernels& kernels, size_t room, ThreadPool& pool) {
   struct Placement {
     Matrix source;
     PackedMatrix* target;
@@ -62,14 +62,17 @@ Weights::Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool) {
   for (const Interleaved& sources : matrices_in_order_of_use(plan)) {
     const size_t first = placements.size();
     size_t panel_stride = 0;
+    int64_t panels = 0;
     for (const Matrix& source : sources) {
       const auto [entry, is_new] = matrices_.emplace(key_of(source), PackedMatrix(source_of(source), kernels));
-      if (!is_new) continue;
-      placements.push_back({source, &entry->second, strip_bytes + panel_stride});
-      panel_stride += entry->second.tile_bytes;
+      PackedMatrix& matrix = entry->second;
+      panels = matrix.panels();
+      if (!is_new || kPanelTiles * (strip_bytes + panels * (panel_stride + matrix.tile_bytes)) > room) continue;
+      placements.push_back({source, &matrix, strip_bytes + panel_stride});
+      panel_stride += matrix.tile_bytes;
     }
     for (size_t i = first; i < placements.size(); ++i) placements[i].target->panel_stride = panel_stride;
-    strip_bytes += (*this)[sources.front()].panels() * panel_stride;
+    strip_bytes += panels * panel_stride;
   }
 
   const Panel strips = reserve_strips(memory_, strip_bytes);
@@ -78,6 +81,10 @@ Weights::Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool) {
     target->first_panel = strips.from(0, start);
     pack(source, *target, files, pool);
   }
+}
+
+bool Weights::all_have_places() const {
+  return std::ranges::all_of(matrices_, [](const auto& entry) { return entry.second.has_place(); });
 }
 
 }  // namespace quern::cpu

@@ -10,11 +10,13 @@ namespace quern::cpu {
 
 SourceMatrix source_of(const Matrix& matrix);
 
-// The one copy of a plan's matrices that the backend keeps. It doesn't need the plan's storage once it is made.
+// The one copy of a plan's matrices that the backend keeps. Those that would take it past `room` bytes get no place.
 class Weights {
  public:
-  Weights(const Plan& plan, const Kernels& kernels, ThreadPool& pool);
+  Weights(const Plan& plan, const Kernels& kernels, size_t room, ThreadPool& pool);
 
+  // If so, the plan's storage is no longer needed.
+  [[nodiscard]] bool all_have_places() const;
   [[nodiscard]] const PackedMatrix& operator[](const Matrix& matrix) const { return matrices_.at(key_of(matrix)); }
 
  private:

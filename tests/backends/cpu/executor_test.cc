@@ -71,6 +71,21 @@ TEST_P(CpuExecutor, KeepsNoHoldOnThePlansStorageAndLeavesItIntact) {
   EXPECT_TRUE(logits_of(*first, 256) == logits_of(*second, 256));
 }
 
+TEST_P(CpuExecutor, ReadsWhatDoesNotFitInMemoryFromThePlansStorage) {
+  const std::vector<float> expected = logits_of(*compile(small_plan(), 1), 256);
+  // From none of the matrices having a place, through some, to all.
+  for (size_t memory = 0;; memory += 60'000) {
+    Plan plan = small_plan();
+    const auto executor = cpu::compile(plan, {.kv_pages = kPages, .threads = 2}, target(), memory);
+    const std::weak_ptr storage = plan.storage;
+    plan = {};
+    ASSERT_TRUE(logits_of(*executor, 100) == expected) << memory << " bytes";
+    if (!storage.expired()) continue;
+    EXPECT_GT(memory, 120'000) << "less than the matrices take";
+    return;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, CpuExecutor, OnEachTarget::all(), OnEachTarget::label);
 
 TEST(CpuTargets, EndWithThePortableOne) { EXPECT_EQ(cpu::supported_targets().back(), cpu::Target::kPortable); }

@@ -9,6 +9,7 @@
 #include <latch>
 #include <numeric>
 
+#include "backends/cpu/free_memory.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/shared_pool.h"
 #include "backends/cpu/thread_count.h"
@@ -95,7 +96,18 @@ TEST(SharedPool, WorksInAChildForkedDuringALoan) {
   EXPECT_EQ(status, 0);
 }
 
-class ThreadCount : public testing::Test {
+// A stand-in for /proc and /sys.
+class SystemFiles : public testing::Test {
+ protected:
+  void write(const std::string& name, std::string_view text) const {
+    std::filesystem::create_directories((root_.path() / name).parent_path());
+    std::ofstream(root_.path() / name) << text;
+  }
+
+  ScratchFolder root_;
+};
+
+class ThreadCount : public SystemFiles {
  protected:
   void SetUp() override {
     ASSERT_EQ(sched_getaffinity(0, sizeof allowed_, &allowed_), 0);
@@ -103,13 +115,8 @@ class ThreadCount : public testing::Test {
   }
   void TearDown() override { sched_setaffinity(0, sizeof allowed_, &allowed_); }
 
-  void write(const std::string& name, std::string_view text) const {
-    std::filesystem::create_directories((root_.path() / name).parent_path());
-    std::ofstream(root_.path() / name) << text;
-  }
   [[nodiscard]] int count() const { return cpu::default_thread_count(root_.path()); }
 
-  ScratchFolder root_;
   cpu_set_t allowed_{};
 };
 
@@ -146,6 +153,22 @@ TEST_F(ThreadCount, FollowsAVersion1Quota) {
   EXPECT_EQ(count(), CPU_COUNT(&allowed_));
   write("sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us", "100000\n");
   EXPECT_EQ(count(), 1);
+}
+
+using FreeMemory = SystemFiles;
+
+TEST_F(FreeMemory, IsTheLeastThatTheMachineOrAnyGroupHasLeft) {
+  write("proc/meminfo", "MemTotal:  900 kB\nMemAvailable:  100 kB\n");
+  write("proc/self/cgroup", "4:memory:/job\n0::/outer/inner\n");
+  write("sys/fs/cgroup/outer/inner/memory.max", "max\n");
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT_EQ(cpu::free_memory(root_.path()), 102400);
+  write("sys/fs/cgroup/outer/memory.max", "5000\n");
+  write("sys/fs/cgroup/outer/memory.stat", "anon 1000\nfile 3500\n");
+  EXPECT_EQ(cpu::free_memory(root_.path()), 4000);
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "3000\n");
+  write("sys/fs/cgroup/memory/job/memory.stat", "rss 5\ntotal_rss 3001\n");
+  EXPECT_EQ(cpu::free_memory(root_.path()), 0);
 }
 
 int64_t resident_bytes() {
