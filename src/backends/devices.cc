@@ -40,6 +40,10 @@ size_t step_bytes(const FeedForwardStep& step) {
   return (step.gate ? step.gate->weights.bytes() : 0) + step.up.weights.bytes() + step.down.weights.bytes();
 }
 
+size_t step_bytes(const ExpertStep& step) {
+  return step.router.weights.bytes() + step.gate.bytes() + step.up.bytes() + step.down.bytes();
+}
+
 std::optional<std::string> lack_of_memory(Device device, const Plan& plan) {
   const size_t needed = weight_bytes(plan);
   const size_t available = free_memory(device);

@@ -69,7 +69,19 @@ struct FeedForwardStep {
   Activation activation = Activation::kSilu;
 };
 
-using Step = std::variant<AttentionStep, FeedForwardStep>;
+// x += the weighted sum of down[e](activation(gate[e](n)) * up[e](n)), with n = norm(x), over the `used` experts e that
+// have the highest router(n). Ties go to the lowest e, and the weights are the softmax of those scores.
+struct ExpertStep {
+  Norm norm;
+  Projection router;
+  Matrix gate, up, down;  // each has all rows of one expert, then those of the next
+  int used = 0;
+  Activation activation = Activation::kSilu;
+
+  [[nodiscard]] int experts() const { return static_cast<int>(router.weights.rows); }
+};
+
+using Step = std::variant<AttentionStep, FeedForwardStep, ExpertStep>;
 
 struct Plan {
   Matrix token_embedding;

@@ -8,6 +8,9 @@
 
 namespace quern {
 
+// Whether a mixture of experts takes the place of each feed-forward step.
+enum class Mixture { kNever, kIfCounted, kAlways };
+
 struct Architecture {
   std::string_view name;  // general.architecture
   NormKind norm = NormKind::kRms;
@@ -15,6 +18,7 @@ struct Architecture {
   bool head_norms = false;         // each query and key head is normalized
   bool gated = true;
   Activation activation = Activation::kSilu;
+  Mixture mixture = Mixture::kNever;
 };
 
 // Throws, listing the supported ones, if there is none of this name.

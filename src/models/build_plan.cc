@@ -30,6 +30,12 @@ class Tensors {
     return {.format = tensor.format, .rows = rows, .columns = columns, .data = tensor.data.data()};
   }
 
+  // The rows of `count` matrices, one after another.
+  Matrix stack(const std::string& name, int64_t count, int64_t rows, int64_t columns) {
+    const StoredTensor& tensor = take(name, {columns, rows, count});
+    return {.format = tensor.format, .rows = count * rows, .columns = columns, .data = tensor.data.data()};
+  }
+
   std::vector<float> vector(const std::string& name, int64_t length) {
     const StoredTensor& tensor = take(name, {length});
     std::vector<float> values(length);
@@ -100,7 +106,7 @@ class PlanBuilder {
     for (int layer = 0; layer < model_.layers; ++layer) {
       const std::string block = fmt::format("blk.{}.", layer);
       plan.steps.emplace_back(attention(block, rope));
-      plan.steps.emplace_back(feed_forward(block));
+      plan.steps.push_back(model_.experts > 0 ? Step(mixture(block)) : Step(feed_forward(block)));
     }
     plan.output_norm = norm("output_norm", architecture_.norm, model_.width);
     plan.output = tensors_.has("output.weight") ? tensors_.projection("output", plan.token_embedding.rows, model_.width)
@@ -170,6 +176,17 @@ class PlanBuilder {
                          .activation = architecture_.activation};
     if (architecture_.gated) step.gate = tensors_.projection(block + "ffn_gate", model_.feed_forward, model_.width);
     return step;
+  }
+
+  ExpertStep mixture(const std::string& block) {
+    const int experts = model_.experts, width = model_.width, hidden = model_.feed_forward;
+    return {.norm = norm(block + "ffn_norm", architecture_.norm, width),
+            .router = {tensors_.matrix(block + "ffn_gate_inp.weight", experts, width)},
+            .gate = tensors_.stack(block + "ffn_gate_exps.weight", experts, hidden, width),
+            .up = tensors_.stack(block + "ffn_up_exps.weight", experts, hidden, width),
+            .down = tensors_.stack(block + "ffn_down_exps.weight", experts, width, hidden),
+            .used = model_.used_experts,
+            .activation = architecture_.activation};
   }
 
   const ModelFile& file_;

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kMaxSize = 1 << 24;
 constexpr int kMaxHeadSize = 1 << 12;
+constexpr int kMaxExperts = 1 << 10;
 
 // Reads one architecture's keys, and remembers which, so that none is ignored.
 class Settings {
@@ -70,8 +71,6 @@ class Settings {
 };
 
 void refuse_unsupported_features(Settings& settings, int context) {
-  settings.require_off<int64_t>("expert_count", 0, "mixtures of experts");
-  settings.require_off<int64_t>("expert_used_count", 0, "mixtures of experts");
   settings.require_off<int64_t>("pooling_type", 0, "embedding models");
   settings.require_off<bool>("attention.causal", true, "attention that isn't causal");
   settings.require_off<double>("attention.max_alibi_bias", 0, "ALiBi");
@@ -80,6 +79,25 @@ void refuse_unsupported_features(Settings& settings, int context) {
   const auto window = settings.get<int64_t>("attention.sliding_window", 0);
   settings.check(window == 0 || window >= context, "attention.sliding_window", window,
                  "Quern doesn't support a sliding window shorter than the context");
+}
+
+void read_experts(Settings& settings, Mixture mixture, Hyperparameters& model) {
+  if (mixture == Mixture::kNever) settings.require_off<int64_t>("expert_count", 0, "experts in this architecture");
+  if (mixture != Mixture::kAlways && settings.get<int64_t>("expert_count", 0) == 0) {
+    return settings.require_off<int64_t>("expert_used_count", 0, "using experts that the model doesn't have");
+  }
+  model.experts = settings.size("expert_count", {}, kMaxExperts);
+  model.used_experts = settings.size("expert_used_count", {}, model.experts);
+  model.feed_forward = settings.size("expert_feed_forward_length", model.feed_forward);
+
+  constexpr int64_t kSoftmax = 1;
+  settings.require_off<int64_t>("expert_gating_func", kSoftmax, "gating functions other than softmax");
+  settings.require_off<bool>("expert_weights_norm", true, "weights of experts that don't add up to 1");
+  settings.require_off<int64_t>("expert_shared_count", 0, "shared experts");
+  settings.require_off<int64_t>("expert_shared_feed_forward_length", 0, "shared experts");
+  if (settings.get<double>("expert_weights_scale", 0.0) != 0) {  // 0 means none
+    settings.require_off<double>("expert_weights_scale", 1, "scaled weights of experts");
+  }
 }
 
 void read_rope(Settings& settings, Hyperparameters& model) {
@@ -112,6 +130,7 @@ Hyperparameters read_hyperparameters(const Metadata& metadata, const Architectur
   model.layers = settings.size("block_count");
   model.width = settings.size("embedding_length");
   model.feed_forward = settings.size("feed_forward_length");
+  read_experts(settings, architecture.mixture, model);
   model.heads = settings.size("attention.head_count", {}, kMaxSize / kMaxHeadSize);
   model.kv_heads = settings.size("attention.head_count_kv", model.heads);
   settings.check(model.heads % model.kv_heads == 0, "attention.head_count_kv", model.kv_heads,

@@ -9,7 +9,9 @@ struct Hyperparameters {
   int context = 0;
   int layers = 0;
   int width = 0;
-  int feed_forward = 0;
+  int feed_forward = 0;  // of each expert, if there are any
+  int experts = 0;
+  int used_experts = 0;
   int heads = 0;
   int kv_heads = 0;
   int head_size = 0;

@@ -1,7 +1,7 @@
 quern_library(test_support SOURCES random_plan.cc random_weights.cc USES quern_formats)
 
 # Nothing names the tests of plans, so a program that wants them must link the whole archive.
-set(plan_tests plans/batches.cc plans/draws.cc plans/extremes.cc plans/shapes.cc)
+set(plan_tests plans/batches.cc plans/draws.cc plans/experts.cc plans/extremes.cc plans/shapes.cc)
 quern_library(selftest
   SOURCES
     selftest.cc plans/tolerance.cc plans/trial.cc ${plan_tests}

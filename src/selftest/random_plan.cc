@@ -20,7 +20,7 @@ class PlanMaker {
     if (shape_.positions > 0) plan.position_embedding = matrix(shape_.positions, shape_.width, embedding_rms);
     for (int layer = 0; layer < shape_.layers; ++layer) {
       plan.steps.emplace_back(attention());
-      plan.steps.emplace_back(feed_forward());
+      plan.steps.push_back(shape_.experts > 0 ? Step(mixture()) : Step(feed_forward()));
     }
     plan.output_norm = norm(shape_.norm, shape_.width);
     plan.output = shape_.tied ? Projection{plan.token_embedding} : projection(shape_.vocabulary, shape_.width);
@@ -74,6 +74,21 @@ class PlanMaker {
             .gate = shape_.gated ? std::optional(projection(shape_.hidden, shape_.width)) : std::nullopt,
             .up = projection(shape_.hidden, shape_.width),
             .down = projection(shape_.width, shape_.hidden, kStepGain),
+            .activation = shape_.activation};
+  }
+
+  ExpertStep mixture() {
+    const int experts = shape_.experts, width = shape_.width, hidden = shape_.hidden;
+    // No score comes near this bias, so no rounding can change the picks.
+    std::vector<float> bias(experts, -1000);
+    for (int i = 0; i < shape_.used; ++i) bias[experts - 1 - i * experts / shape_.used] = 0;
+    const float gain = kStepGain / unit_gain(shape_.used);  // makes up for taking a mean
+    return {.norm = norm(shape_.norm, width),
+            .router = {random_.matrix(shape_.router, experts, width, unit_gain(width)), bias},
+            .gate = matrix(experts * hidden, width, unit_gain(width)),
+            .up = matrix(experts * hidden, width, unit_gain(width)),
+            .down = matrix(experts * width, hidden, gain * unit_gain(hidden)),
+            .used = shape_.used,
             .activation = shape_.activation};
   }
 

@@ -28,6 +28,9 @@ struct PlanShape {
   bool gated = true;
   Activation activation = Activation::kSilu;
   bool tied = false;
+  // If there are experts, they take the place of each feed-forward step. A large bias makes all tokens pick the same.
+  int experts = 0, used = 0;
+  Format router = F32::kFormat;
 };
 
 // For a build with few formats.

@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <deque>
 #include <numeric>
@@ -46,6 +47,21 @@ class BuildPlan : public testing::Test {
     add("blk.0.attn_k.weight", {8, 4});
     add("blk.0.attn_v.weight", {8, 4});
     add("blk.0.ffn_gate.weight", {8, 12});
+  }
+
+  // Two of three experts, each with 6 hidden values.
+  void start_with_experts(const std::string& architecture) {
+    start(architecture);
+    set("expert_count", 3);
+    set("expert_used_count", 2);
+    set(architecture == "llama" ? "feed_forward_length" : "expert_feed_forward_length", 6);
+    for (const std::string role : {"gate", "up", "down"}) {
+      file_.tensors.erase("blk.0.ffn_" + role + ".weight");
+      add("blk.0.ffn_" + role + "_exps.weight", {role == "down" ? 6 : 8, role == "down" ? 8 : 6, 3});
+    }
+    add("blk.0.ffn_gate_inp.weight", {8, 3});
+    if (architecture == "llama") return;
+    for (const char* name : {"blk.0.attn_q_norm.weight", "blk.0.attn_k_norm.weight"}) add(name, {4});
   }
 
   void set(const std::string& key, Metadata::Value value) {
@@ -118,8 +134,8 @@ TEST_F(BuildPlan, SplitsAFusedProjectionByRows) {
 }
 
 TEST_F(BuildPlan, ChecksTheShapeOfEveryTensor) {
-  for (const char* architecture : {"llama", "gpt2"}) {
-    start(architecture);
+  for (const std::string architecture : {"llama", "gpt2", "qwen3moe"}) {
+    architecture == "qwen3moe" ? start_with_experts(architecture) : start(architecture);
     file_.metadata.set("tokenizer.ggml.tokens", std::vector<std::string>(5));
     for (auto& [name, tensor] : file_.tensors) {
       for (int64_t& length : tensor.shape) {
@@ -144,7 +160,7 @@ TEST_F(BuildPlan, RefusesSettingsThatItWouldGetWrong) {
                                                                       {"attention.head_count_kv", 3},
                                                                       {"attention.head_count", std::vector<int64_t>{2}},
                                                                       {"attention.value_length", 2},
-                                                                      {"expert_count", 8},
+                                                                      {"expert_used_count", 2},
                                                                       {"block_count", int64_t{1} << 40},
                                                                       {"logit_scale", 0.5}};
   for (const auto& [key, value] : cases) {
@@ -152,6 +168,40 @@ TEST_F(BuildPlan, RefusesSettingsThatItWouldGetWrong) {
     set(key, value);
     EXPECT_THAT(refusal(), HasSubstr("llama." + key));
   }
+}
+
+TEST_F(BuildPlan, StacksTheRowsOfExperts) {
+  for (const char* architecture : {"llama", "qwen3moe"}) {
+    start_with_experts(architecture);
+    set("expert_weights_scale", 1.0);
+    set("expert_gating_func", 1);
+    const auto step = std::get<ExpertStep>(plan().steps.at(1));
+    EXPECT_THAT((std::array{step.used, step.experts()}), ElementsAre(2, 3));
+    EXPECT_THAT((std::array{step.gate.rows, step.up.rows, step.down.rows}), ElementsAre(18, 18, 24));
+    EXPECT_EQ(step.gate.data, file_.tensors["blk.0.ffn_gate_exps.weight"].data.data());
+    EXPECT_EQ(step.up.data, file_.tensors["blk.0.ffn_up_exps.weight"].data.data());
+  }
+}
+
+TEST_F(BuildPlan, RefusesExpertsThatItWouldGetWrong) {
+  const std::vector<std::pair<std::string, Metadata::Value>> cases = {
+      {"expert_count", 0},       {"expert_count", 1025},         {"expert_used_count", 0},
+      {"expert_used_count", 4},  {"expert_shared_count", 1},     {"expert_shared_feed_forward_length", 6},
+      {"expert_gating_func", 2}, {"expert_weights_norm", false}, {"expert_weights_scale", 2.5},
+      {"expert_group_count", 3}};
+  for (const auto& [key, value] : cases) {
+    start_with_experts("qwen3moe");
+    set(key, value);
+    EXPECT_THAT(refusal(), HasSubstr("qwen3moe." + key));
+  }
+  for (const std::string name :
+       {"ffn_gate_inp.bias", "exp_probs_b.bias", "ffn_up_exps.bias", "ffn_up_exps.scale", "ffn_up_shexp.weight"}) {
+    start_with_experts("llama");
+    add("blk.0." + name, {3});
+    EXPECT_THAT(refusal(), HasSubstr(name + " has no place"));
+  }
+  start_with_experts("qwen3");
+  EXPECT_THAT(refusal(), HasSubstr("qwen3.expert_count"));
 }
 
 TEST_F(BuildPlan, AcceptsFeaturesThatAreSwitchedOff) {

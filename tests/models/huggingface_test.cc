@@ -120,6 +120,7 @@ TEST(Config, RefusesByNameWhatItWouldGetWrong) {
              {R"({"rope_scaling": {"type": "yarn", "factor": 4}})", "yarn"},
              {R"({"rope_parameters": {"rope_type": "dynamic"}})", "dynamic"},
              {R"({"hidden_act": "relu"})", "hidden_act"},
+             {R"({"model_type": "qwen3_moe", "num_experts": 8})", "experts only from GGUF"},
              {R"({"hidden_size": -1})", "hidden_size"},
              {R"({"vocab_size": 2000000000})", "vocab_size"},
              {R"({"quantization_config": {"bits": 4}})", "quantization_config"},

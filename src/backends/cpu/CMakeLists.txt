@@ -4,6 +4,8 @@ quern_library(cpu
     product_operations.cc product_queue.cc projector.cc shared_pool.cc targets.cc thread_count.cc
     thread_pool.cc weights.cc
 
+    experts.cc
+
     attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc
 
     convert.cc rows/dequantize.cc rows/elementwise.cc rows/row_kernels.cc rows/row_operations.cc

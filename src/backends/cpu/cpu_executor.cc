@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backends/cpu/attention.h"
+#include "backends/cpu/experts.h"
 #include "backends/cpu/projector.h"
 #include "backends/cpu/thread_count.h"
 #include "backends/host_sampler.h"
@@ -24,6 +25,7 @@ class CpuExecutor final : public Executor {
         cache_(plan_, options.kv_pages, target, pool_),
         weights_(plan_, kernels_for(target), room_for_weights(memory, cache_), pool_),
         projector_(weights_, target, pool_),
+        experts_(plan_, weights_, projector_, target, pool_),
         attention_(cache_, target, pool_) {
     if (weights_.all_have_places()) plan_.storage.reset();
     for (const Step& step : plan_.steps) {
@@ -76,6 +78,8 @@ class CpuExecutor final : public Executor {
     projector_.project({hidden}, {{step.down, stream_, true}});
   }
 
+  void run(const ExpertStep& step) { experts_.run(step, stream_); }
+
   [[nodiscard]] int logit_rows(const SequenceStep& sequence) const {
     return static_cast<int>(sequence.logits.size() / plan_.vocabulary());
   }
@@ -124,6 +128,7 @@ class CpuExecutor final : public Executor {
   KvCache cache_;
   Weights weights_;
   Projector projector_;
+  Experts experts_;
   Attention attention_;
 
   // The tokens still in the step, and their rows of the residual stream.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/expert_matrices.h"
+
 namespace quern::cpu {
 namespace {
 
@@ -9,11 +11,17 @@ namespace {
 using Interleaved = std::vector<Matrix>;
 
 std::vector<Interleaved> matrices_in_order_of_use(const Plan& plan) {
-  std::vector<Interleaved> matrices;
+  std::vector<Interleaved> matrices, experts;
   for (const Step& step : plan.steps) {
     if (const auto* attention = std::get_if<AttentionStep>(&step)) {
       for (const Projection* projection : {&attention->query, &attention->key, &attention->value, &attention->output}) {
         matrices.push_back({projection->weights});
+      }
+    } else if (const auto* mixture = std::get_if<ExpertStep>(&step)) {
+      matrices.push_back({mixture->router.weights});
+      for (int expert = 0; expert < mixture->experts(); ++expert) {
+        const auto [gate, up, down] = expert_matrices(*mixture, expert);
+        experts.insert(experts.end(), {Interleaved{gate, up}, Interleaved{down}});
       }
     } else {
       const auto& [norm, gate, up, down, activation] = std::get<FeedForwardStep>(step);
@@ -22,6 +30,8 @@ std::vector<Interleaved> matrices_in_order_of_use(const Plan& plan) {
     }
   }
   matrices.push_back({plan.output.weights});
+  // Where memory is short, what every token reads should get it first.
+  matrices.insert(matrices.end(), experts.begin(), experts.end());
   matrices.push_back({plan.token_embedding});
   if (plan.position_embedding) matrices.push_back({*plan.position_embedding});
   return matrices;

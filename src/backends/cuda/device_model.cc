@@ -10,6 +10,7 @@
 #include "backends/cuda/products/wide_product.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/tiles/pack.h"
+#include "quern/error.h"
 
 namespace quern::cuda {
 namespace {
@@ -92,6 +93,8 @@ class ModelBuilder {
                  .gates_input = gates_later});
   }
 
+  static void add(const ExpertStep& /*step*/) { throw Error("CUDA has no kernels for experts"); }
+
   void add_normed(const Norm& norm, const std::vector<const Projection*>& projections, Epilogue epilogue,
                   Activation activation = {}) {
     add_product({packer_.pack(projections, epilogue), upload(norm), static_cast<int>(norm.gain.size()), scale_for(norm),
@@ -146,6 +149,7 @@ std::optional<std::string> plan_obstacle(const Plan& plan) {
     return fmt::format("its sampler takes at most {} tokens, not {}", kMaxVocabulary, plan.vocabulary());
   int stages = 1;
   for (const Step& step : plan.steps) {
+    if (std::holds_alternative<ExpertStep>(step)) return "it has no kernels for experts";
     const auto* attention = std::get_if<AttentionStep>(&step);
     stages += attention != nullptr ? 3 : 2;
     if (attention != nullptr && (attention->head_size > kMaxHeadSize || attention->head_size % 4 != 0)) {

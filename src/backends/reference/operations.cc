@@ -11,6 +11,8 @@ namespace {
 
 double bias_at(const std::vector<float>& bias, size_t i) { return bias.empty() ? 0 : bias[i]; }
 
+bool ranks_higher(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
+
 }  // namespace
 
 // Unlike inner_product, transform_reduce may overlap its additions.
@@ -76,6 +78,16 @@ double alibi_slope(double max_bias, int64_t head, int64_t heads) {
   const auto whole = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(heads)));
   const int64_t half_steps = head < whole ? 2 * (head + 1) : 2 * (head - whole) + 1;
   return std::exp2(-max_bias * static_cast<double>(half_steps) / static_cast<double>(2 * whole));
+}
+
+std::vector<int64_t> highest_indexes(std::span<const double> x, int64_t count) {
+  std::vector<int64_t> order(x.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::partial_sort(order.begin(), order.begin() + count, order.end(), [&](int64_t a, int64_t b) {
+    return ranks_higher(x[a], x[b]) || (!ranks_higher(x[b], x[a]) && a < b);
+  });
+  order.resize(count);
+  return order;
 }
 
 void softmax(std::span<double> scores) {

@@ -25,6 +25,8 @@ void normalize(const Norm& norm, std::span<double> x);
 void rotate(const Rope& rope, double position, std::span<double> head);
 double activate(Activation activation, double x);
 double alibi_slope(double max_bias, int64_t head, int64_t heads);
+// Where the `count` highest are, in falling order. Ties go to the lowest index, and NaN is highest.
+std::vector<int64_t> highest_indexes(std::span<const double> x, int64_t count);
 // Scores that are all -infinity give zeros.
 void softmax(std::span<double> scores);
 // The sum of the values, each times its weight.

@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "backends/expert_matrices.h"
 #include "backends/host_sampler.h"
 #include "backends/reference/operations.h"
 
@@ -75,7 +76,7 @@ class ReferenceExecutor final : public Executor {
     return stream;
   }
 
-  // The two kinds of step each give what they add to the stream.
+  // Each kind of step gives what it adds to the stream.
   Rows run(const AttentionStep& step, const Rows& stream, const SequenceStep& sequence) {
     const Rows inputs = normalized(step.norm, stream);
     Rows queries = positioned(project(step.query, inputs), step.query_norm, step, sequence.position);
@@ -111,6 +112,38 @@ class ReferenceExecutor final : public Executor {
       }
     }
     return project(step.down, hidden);
+  }
+
+  static Rows run(const ExpertStep& step, const Rows& stream, const SequenceStep& sequence) {
+    struct Users {
+      std::vector<size_t> tokens;
+      Vector weights;
+      Rows stream;
+    };
+    std::map<int64_t, Users> users;  // of each expert
+    const Rows scores = project(step.router, normalized(step.norm, stream));
+    for (size_t token = 0; token < stream.size(); ++token) {
+      const std::vector<int64_t> picked = highest_indexes(scores[token], step.used);
+      Vector weights(picked.size());
+      for (size_t i = 0; i < picked.size(); ++i) weights[i] = scores[token][picked[i]];
+      softmax(weights);
+      for (size_t i = 0; i < picked.size(); ++i) {
+        users[picked[i]].tokens.push_back(token);
+        users[picked[i]].weights.push_back(weights[i]);
+        users[picked[i]].stream.push_back(stream[token]);
+      }
+    }
+
+    Rows sums(stream.size(), Vector(step.norm.gain.size()));
+    for (const auto& [expert, its] : users) {
+      const auto [gate, up, down] = expert_matrices(step, static_cast<int>(expert));
+      const Rows outputs =
+          run(FeedForwardStep{step.norm, Projection{gate}, {up}, {down}, step.activation}, its.stream, sequence);
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        for (size_t j = 0; j < outputs[i].size(); ++j) sums[its.tokens[i]][j] += its.weights[i] * outputs[i][j];
+      }
+    }
+    return sums;
   }
 
   void write_results(const Rows& stream, SequenceStep& sequence) const {

@@ -56,8 +56,6 @@ Rope rope_of(const RopeOptions& options) {
   return rope;
 }
 
-bool ranks_higher(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
-
 class ReferenceRows final : public RowOperations {
  public:
   void dequantize(const Blocks& blocks, const Tensor& out, Stream /*stream*/) const override {
@@ -138,15 +136,10 @@ class ReferenceRows final : public RowOperations {
   void top_k(const TopKCall& call, Stream /*stream*/) const override {
     for_each_row(call.indexes.shape, [&](const Extents& row) {
       const Vector x = load_row(call.x, row);
-      std::vector<int64_t> order(x.size());
-      std::iota(order.begin(), order.end(), 0);
-      const auto last = order.begin() + call.indexes.shape[3];
-      std::partial_sort(order.begin(), last, order.end(), [&](int64_t a, int64_t b) {
-        return ranks_higher(x[a], x[b]) || (!ranks_higher(x[b], x[a]) && a < b);
-      });
-      Vector results(order.begin(), last);
+      const std::vector<int64_t> order = highest_indexes(x, call.indexes.shape[3]);
+      Vector results(order.begin(), order.end());
       store_row(call.indexes, row, results);
-      std::transform(order.begin(), last, results.begin(), [&](int64_t index) { return x[index]; });
+      std::transform(order.begin(), order.end(), results.begin(), [&](int64_t index) { return x[index]; });
       if (call.values.data != nullptr) store_row(call.values, row, results);
     });
   }

@@ -68,6 +68,11 @@ std::vector<float> llama3_factors(const Json& rope, const Hyperparameters& model
 }
 
 SourceConfig convert(const Json& given) {
+  for (const char* key : {"num_experts", "num_local_experts"}) {
+    if (find_size(given, key).value_or(0) > 0) {
+      throw Error(fmt::format("{} is set, but Quern reads mixtures of experts only from GGUF files", key));
+    }
+  }
   const SourceLayout& layout = find_source_layout(given.at("model_type").get<std::string>());
   const Architecture& architecture = find_architecture(layout.model_type);
   Json config = Json::parse(layout.defaults);

@@ -28,6 +28,12 @@ double variance(const FeedForwardStep& step, Device device) {
          square(2) * product_variance(step.down, device);
 }
 
+double variance(const ExpertStep& step, Device device) {
+  // Scores have a deviation near 1, and an error in one is a relative error in an expert's weight.
+  return product_variance(step.router, device) +
+         variance(FeedForwardStep{.gate = Projection{step.gate}, .up = {step.up}, .down = {step.down}}, device);
+}
+
 }  // namespace
 
 double rounding_noise(const Plan& plan, Device device) {

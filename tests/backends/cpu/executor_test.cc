@@ -15,7 +15,7 @@ namespace {
 constexpr int kTokens = 530;
 constexpr int kPages = cpu::divide_up(kTokens, kPageTokens);
 
-Plan small_plan() {
+Plan small_plan(int experts = 0) {
   RandomWeights random(1);
   return random_plan({.formats = {Q8_0::kFormat, Q5_0::kFormat, F16::kFormat, Q4_1::kFormat},
                       .width = 96,
@@ -23,7 +23,9 @@ Plan small_plan() {
                       .layers = 2,
                       .heads = 6,
                       .head_size = 16,
-                      .hidden = 160},
+                      .hidden = 160,
+                      .experts = experts,
+                      .used = 3},
                      random);
 }
 
@@ -54,10 +56,13 @@ class CpuExecutor : public OnEachTarget {
 };
 
 TEST_P(CpuExecutor, GivesTheSameBitsForAnyThreadsAndAnyCutOfThePrompt) {
-  const Plan plan = small_plan();
-  const std::vector<float> expected = logits_of(*compile(plan, 1), 256);
-  for (const auto& [threads, piece] : {std::pair{1, 1}, {2, 1}, {2, 256}, {3, 7}, {7, 100}}) {
-    EXPECT_TRUE(logits_of(*compile(plan, threads), piece) == expected) << threads << " threads, pieces of " << piece;
+  Plan mixture = small_plan(7);
+  for (const int step : {1, 3}) std::get<ExpertStep>(mixture.steps[step]).router.bias.clear();  // so that picks vary
+  for (const Plan& plan : {small_plan(), mixture}) {
+    const std::vector<float> expected = logits_of(*compile(plan, 1), 256);
+    for (const auto& [threads, piece] : {std::pair{1, 1}, {2, 1}, {2, 256}, {3, 7}, {7, 100}}) {
+      EXPECT_TRUE(logits_of(*compile(plan, threads), piece) == expected) << threads << " threads, pieces of " << piece;
+    }
   }
 }
 
