@@ -3,8 +3,11 @@
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <csignal>
 #include <cstring>
 
 #include "backends/devices.h"
@@ -28,6 +31,37 @@ std::string command_for(std::string_view test, uint64_t seed) {
   return fmt::format("quern selftest --device {} --filter {} --seed {}", to_string(current.device), test, seed);
 }
 
+// Names what was running if a kernel crashes the process.
+class LastWords {
+ public:
+  LastWords() {
+    struct sigaction action {};
+    action.sa_handler = speak;
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &action, &earlier_[i]);
+  }
+  ~LastWords() { restore(); }
+  LastWords(const LastWords&) = delete;
+  LastWords& operator=(const LastWords&) = delete;
+
+  static void set(std::string_view command) { text_ = fmt::format("CRASHED\n    repeat: {}\n", command); }
+
+ private:
+  static constexpr std::array kSignals = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+
+  static void restore() {
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &earlier_[i], nullptr);
+  }
+
+  // The instruction then faults again, for the earlier handler.
+  static void speak(int /*signal*/) {
+    restore();
+    std::ignore = write(STDERR_FILENO, text_.data(), text_.size());
+  }
+
+  static inline std::string text_;
+  static inline std::array<struct sigaction, kSignals.size()> earlier_;
+};
+
 class PropertyTest : public testing::Test {
  public:
   PropertyTest(const Property& property, Rig& rig) : property_(property), rig_(rig) {}
@@ -37,17 +71,14 @@ class PropertyTest : public testing::Test {
     const int count = property_.cases == 1 ? 1 : current.cases.value_or(property_.cases);
     for (int i = 0; i < count; ++i) {
       Case test(rig_, name, current.seed + i);
+      const std::string command = command_for(name, test.number()) + " --cases 1";
+      LastWords::set(command);
       try {
         property_.check(test);
       } catch (const Skipped& skipped) {
         GTEST_SKIP() << skipped.what();
       } catch (const std::exception& error) {
-        GTEST_MESSAGE_AT_(nullptr, 0,
-                          fmt::format("{}\n{}repeat: {} --cases 1", error.what(), test.description(),
-                                      command_for(name, test.number()))
-                              .c_str(),
-                          testing::TestPartResult::kFatalFailure);
-        return;
+        FAIL() << error.what() << '\n' << test.description() << "repeat: " << command;
       }
       ++tally.cases;
       tally.share_of_tolerance = std::max(tally.share_of_tolerance, test.share_of_tolerance());
@@ -58,6 +89,8 @@ class PropertyTest : public testing::Test {
   const Property& property_;
   Rig& rig_;
 };
+
+std::string name_of(const testing::TestInfo& test) { return fmt::format("{}.{}", test.test_suite_name(), test.name()); }
 
 std::string indented(std::string_view text) {
   std::string lines = "    ";
@@ -76,13 +109,16 @@ class Report : public testing::EmptyTestEventListener {
     }
   }
 
+  void OnTestStart(const testing::TestInfo& test) override { LastWords::set(command_for(name_of(test), current.seed)); }
+
   void OnTestEnd(const testing::TestInfo& test) override {
     const testing::TestResult& result = *test.result();
     if (result.Passed() || is_device_lost_) return;
-    const std::string name = fmt::format("{}.{}", test.test_suite_name(), test.name());
+    const std::string name = name_of(test);
     const testing::TestPartResult& first = result.GetTestPartResult(0);
     if (result.Skipped()) return print_(fmt::format("skipped {}: {}\n", name, first.message()));
     std::string text = first.message();
+    if (text.starts_with(kPlainFailure)) text.erase(0, kPlainFailure.size());
     if (!text.ends_with("--cases 1")) text += "\nrepeat: " + command_for(name, current.seed);
     if (++failures_ > kFailuresInFull) text.resize(text.find('\n'));
     print_(fmt::format("FAILED {}\n{}", name, indented(text)));
@@ -114,6 +150,7 @@ class Report : public testing::EmptyTestEventListener {
 
  private:
   static constexpr int kFailuresInFull = 8;
+  static constexpr std::string_view kPlainFailure = "Failed\n";
   static constexpr std::string_view kRow = "{:<16}{:>7}{:>8}{:>9}{:>7}{:>14}{:>9}\n";
 
   const Print& print_;
@@ -156,6 +193,7 @@ bool run_suite(const Settings& settings, const Print& print) {
   testing::UnitTest& all = *testing::UnitTest::GetInstance();
   delete all.listeners().Release(all.listeners().default_result_printer());
   all.listeners().Append(new Report(print, rig.workbench()));
+  const LastWords last_words;
   const bool passed = all.Run() == 0;
   if (all.reportable_test_count() == 0 && std::getenv("GTEST_TOTAL_SHARDS") == nullptr) {
     throw Error(fmt::format("no test has '{}' in its name{}", fmt::join(settings.wanted, "' or '"),

@@ -42,11 +42,12 @@ PerElement exact_numbers(Case& test, int head_size) {
   };
 }
 
-// Sequences that each store a past of their own, in two pieces, and then their new tokens together.
+// Sequences that each store a past of their own, in two pieces, and then their new tokens together. Sometimes they
+// store a surplus after the past, which the new tokens replace, or their lengths hide.
 class Scene {
  public:
   Scene(Case& test, const Sizes& sizes, Contents contents, bool has_lengths = false)
-      : test_(test), sizes_(sizes), contents_(contents) {
+      : test_(test), sizes_(sizes), contents_(contents), surplus_(test.random.pick({0, 0, 0, 3, 80})) {
     Random& random = test.random;
     const int64_t longest = random.between(0, std::max<int64_t>(sizes.sequences - 1, 0));
     starts = &test.ids("starts", {sizes.sequences},
@@ -59,8 +60,8 @@ class Scene {
     lay_out_pages(sizes.has_huge_cache);
     cuts_ = &test.ids("cuts", {2 * sizes.sequences}, [&](int64_t i) { return i % 2 * random.between(0, past(i / 2)); });
     for (const bool is_value : {false, true}) {
-      past_[is_value] = &rows(is_value ? "past values" : "past keys", has_lengths ? positions() : sizes.past, is_value,
-                              [](int64_t) { return 0; });
+      past_[is_value] = &rows(is_value ? "past values" : "past keys",
+                              (has_lengths ? positions() : sizes.past) + surplus_, is_value, [](int64_t) { return 0; });
       if (has_lengths) continue;
       new_[is_value] =
           &rows(is_value ? "values" : "keys", sizes.tokens, is_value, [&](int64_t sequence) { return past(sequence); });
@@ -78,7 +79,7 @@ class Scene {
       const auto own = [&](const Array* array) { return slice(on(*array), 0, sequence, 1); };
       const auto cut = static_cast<int64_t>(cuts_->given[2 * sequence + 1]);
       for (const int piece : {0, 1}) {
-        const int64_t first = piece * cut, count = piece == 0 ? cut : past(sequence) - cut;
+        const int64_t first = piece * cut, count = piece == 0 ? cut : past(sequence) + surplus_ - cut;
         if (count == 0) continue;
         store_kv(slice(own(past_[0]), 1, first, count), slice(own(past_[1]), 1, first, count), cache(on),
                  {own(pages), slice(on(*cuts_), 0, 2 * sequence + piece, 1)}, on.stream);
@@ -136,14 +137,14 @@ class Scene {
   // Pages are in no order, and the entries after a sequence's last are -1.
   void lay_out_pages(bool is_huge) {
     const auto needed = [&](int64_t sequence) {
-      return pages_for(past(sequence) + (lengths != nullptr ? 0 : sizes_.tokens));
+      return pages_for(past(sequence) + std::max(surplus_, lengths != nullptr ? 0 : sizes_.tokens));
     };
     pool_pages = test_.random.between(1, 3);
     for (int64_t sequence = 0; sequence < sizes_.sequences; ++sequence) pool_pages += needed(sequence);
     std::vector<int> order(pool_pages);
     std::iota(order.begin(), order.end(), 0);
     test_.random.shuffle(order);
-    const int64_t width = pages_for(positions()) + test_.random.pick({0, 0, 1, 70});
+    const int64_t width = pages_for(positions() + surplus_) + test_.random.pick({0, 0, 1, 70});
     auto next = order.begin();
     pages = &test_.ids("pages", {sizes_.sequences, width},
                        [&](int64_t i) { return i % width < needed(i / width) ? *next++ : -1; });
@@ -200,6 +201,7 @@ class Scene {
   Case& test_;
   Sizes sizes_;
   Contents contents_;
+  int64_t surplus_;
   CacheType type_ = CacheType::kF16;
   int64_t unused_pages_ = 0;  // that come first in the device's cache
   const Array *memory_ = nullptr, *cuts_ = nullptr;

@@ -62,11 +62,20 @@ BlockArray random_blocks(Case& test, Format format, const Shape& shape) {
   RandomWeights weights(test.random.bits());
   std::vector<std::byte> bytes;
   const int64_t rows = without_columns(shape).elements();
+  const bool has_float_range = format == F32::kFormat || format == BF16::kFormat;
   for (int64_t done = 0; done < rows;) {
     const int64_t run = std::min(test.random.size(rows), rows - done);
-    const Matrix matrix = weights.matrix(format, run, columns_of(shape), test.random.pick({0.02F, 0.1F, 1.F}));
+    float rms = test.random.pick({0.02F, 0.1F, 1.F});
+    if (has_float_range && test.random.one_in(4)) rms = test.random.pick({1e-9F, 1e6F});
+    const Matrix matrix = weights.matrix(format, run, columns_of(shape), rms);
     bytes.insert(bytes.end(), matrix.data, matrix.data + matrix.bytes());
+    if (run < rows / 8 && test.random.one_in(4)) std::fill(bytes.end() - matrix.bytes(), bytes.end(), std::byte{});
     done += run;
+  }
+  const size_t block_bytes = format_info(format).block_bytes;
+  const bool has_zero_blocks = test.random.one_in(4);
+  for (size_t at = 0; has_zero_blocks && at < bytes.size(); at += block_bytes) {
+    if (test.random.one_in(8)) std::fill_n(&bytes[at], block_bytes, std::byte{});
   }
   return test.blocks("weights", format, shape, bytes);
 }

@@ -32,7 +32,7 @@ Shape many_rows(const Case& test, int64_t columns);
 Shape far_apart(Case& test, int64_t columns, int least_rank = 1);
 
 inline Format any_format(Case& test) { return all_formats()[test.random.bits() % all_formats().size()].format; }
-// Random weights whose rows differ in size.
+// Random weights whose rows differ in size. Some rows and blocks are all zero bytes, as in pruned models.
 BlockArray random_blocks(Case& test, Format format, const Shape& shape);
 // Rows of 256 in which every code occurs, and every index of a codebook.
 BlockArray every_code(Case& test, Format format);
