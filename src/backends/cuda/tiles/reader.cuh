@@ -71,12 +71,30 @@ __device__ __forceinline__ uint32_t stream_field(const Words& word, int index, i
   return moved & (((1U << kBits) - 1) << shift) * 0x10001U;
 }
 
+// Integer instructions are what limits the table formats. Left to itself, the compiler splits masks into more of them.
+template <class Function>
+__device__ __forceinline__ uint32_t one_logic_step(uint32_t a, uint32_t b, uint32_t c, Function function) {
+  constexpr uint32_t kTruthTable = function(0xf0, 0xcc, 0xaa) & 0xff;
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "n"(kTruthTable));
+  return result;
+}
+
 // A field of a plain string of bits, moved to start at bit `shift`. The other bits are anything.
 template <class Words>
-__device__ __forceinline__ uint32_t string_field(const Words& word, int start, int bits, int shift = 0) {
+__device__ __forceinline__ uint32_t string_bits(const Words& word, int start, int bits, int shift = 0) {
   const int first = start / 32, within = start % 32;
   if (within + bits > 32) return __funnelshift_r(word(first), word(first + 1), within - shift);
   return within >= shift ? word(first) >> (within - shift) : word(first) << (shift - within);
+}
+
+// The same alone. Its shift comes last, where it can join an addition.
+template <class Words>
+__device__ __forceinline__ uint32_t string_field(const Words& word, int start, int bits, int shift) {
+  const int within = start % 32 + bits > 32 ? 0 : start % 32;
+  const uint32_t field = one_logic_step(string_bits(word, start, bits, within), ((1U << bits) - 1) << within, 0,
+                                        [](int a, int b, int) { return a & b; });
+  return within >= shift ? field >> (within - shift) : field << (shift - within);
 }
 
 // Field `index` of both ternary streams, at bit 8.
@@ -104,19 +122,19 @@ __device__ __forceinline__ uint32_t run_codes(const Words& word, const std::byte
 #pragma unroll
     for (int i = 0; i < Fields::kRunEntries; ++i) {
       const int index_start = start + Fields::kFlagBits + (run * Fields::kRunEntries + i) * kIndexBits;
-      const uint32_t offset =
-          string_field(word, index_start, kIndexBits, sizeof(Entry) / 2) & ((1 << kIndexBits) - 1) * sizeof(Entry);
+      const uint32_t offset = string_field(word, index_start, kIndexBits, sizeof(Entry) / 2);
       entries += uint32_t{*reinterpret_cast<const Entry*>(codebook + offset)} << 16 * i;
     }
     uint32_t flags;
     if constexpr (Block::kFlagWeights == 1) {
-      flags = string_field(word, start, Fields::kFlagBits);
-      if (Block::kHasEvenFlags) flags = (flags & 0x0fffffff) ^ flags << 4;
+      flags = string_bits(word, start, Fields::kFlagBits);
+      if (Block::kHasEvenFlags)
+        flags = one_logic_step(flags, 0x0fffffff, flags << 4, [](int a, int b, int c) { return (a & b) ^ c; });
       flags = run <= kFlagBit ? flags << (kFlagBit - run) : flags >> (run - kFlagBit);
     } else {
-      flags = static_cast<int>(string_field(word, start + run % Fields::kFlagBits, 1, 31)) >> 31;
+      flags = static_cast<int>(string_bits(word, start + run % Fields::kFlagBits, 1, 31)) >> 31;
     }
-    return entries | (flags & 0x11111111U << kFlagBit);
+    return one_logic_step(flags, 0x11111111U << kFlagBit, entries, [](int a, int b, int c) { return (a & b) | c; });
   }
 }
 
@@ -125,8 +143,13 @@ template <class Block>
 __device__ __forceinline__ uint32_t look_up_levels(uint32_t codes, int which) {
   // It picks from eight bytes. If a nibble's top bit is set, it gives 0 for a byte below 128.
   const auto permute = [&](uint32_t a, uint32_t b, uint32_t selectors) {
+    // Three bits in each nibble make a finite f16, which the idler float unit can move.
+    if (which == 1)
+      selectors =
+          Block::kCodeBits == 3 ? as_bits(__hadd2(__high2half2(as_half2(selectors)), half2{})) : selectors >> 16;
     uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(selectors >> 16 * which));
+    // threadIdx.y is 0. A known constant would be put in a register anew for each use.
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a + threadIdx.y), "r"(b), "r"(selectors));
     return bytes;
   };
   constexpr uint32_t kLevels[] = {level_word<Block>(0), level_word<Block>(1), level_word<Block>(2),
@@ -187,7 +210,7 @@ __device__ __forceinline__ GroupFactors read_group_factors(const std::byte* tile
   // The mantissa of 1024 counts in ones.
   const auto group_scale = [&] {
     constexpr int kStep = Block::kGroupScaleStep;
-    return __hfma2(as_half2(field(0) | 0x64006400), __float2half2_rn(kStep),
+    return __hfma2(as_half2(field(0) + 0x64006400), __float2half2_rn(kStep),
                    __float2half2_rn(-1024 * kStep - Block::kGroupScaleBias));
   };
   const half2 scale = Layout::kFactorBits == 0 ? pairs[0]
