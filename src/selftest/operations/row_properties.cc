@@ -12,8 +12,12 @@
 namespace quern::test {
 namespace {
 
-// In units of kUnitError: what a sum of `terms` loses, and a few operations after it.
-double sum_error(int64_t terms) { return 8 + std::sqrt(static_cast<double>(terms)); }
+// In units of kUnitError: what a sum over a row of x loses, and a few operations after it. Roundings mostly cancel, but
+// those of equal terms add up in each of the 16 or more partial sums.
+double sum_error(const Array& x) {
+  const auto terms = static_cast<double>(columns_of(x.shape));
+  return 8 + std::sqrt(terms) + (x.on_device.strides[x.shape.rank - 1] == 0 ? terms / 16 : 0);
+}
 
 // The mean of term(i) over each row.
 Vector row_means(const Shape& shape, const PerElement& term) {
@@ -48,7 +52,7 @@ void check_norm(Case& test, const Shape& shape, NormKind kind) {
   // The mean is good to a sum's error of the elements' size, and the spread to the same of its own.
   const Vector means = row_means(shape, [&](int64_t i) { return kind == NormKind::kLayer ? x.given[i] : 0; });
   const Vector variances = row_means(shape, [&](int64_t i) { return std::pow(x.given[i] - means[i / columns], 2); });
-  const double error = sum_error(columns) * kUnitError;
+  const double error = sum_error(x) * kUnitError;
   test.expect_near(out, [&](int64_t i) {
     const double spread = std::sqrt(variances[i / columns] + epsilon);
     const double size =
@@ -130,7 +134,7 @@ void check_softmax(Case& test, const Shape& shape) {
   };
   const Vector total_errors =
       row_means(shape, [&](int64_t i) { return static_cast<double>(columns) * out.expected[i] * exponent_error(i); });
-  const double error = sum_error(columns);
+  const double error = sum_error(x);
   test.expect_near(out, [&](int64_t i) {
     return kUnitError * out.expected[i] * (error + exponent_error(i) + total_errors[i / columns]) + 4 * kLeastFloat;
   });
