@@ -105,8 +105,8 @@ class Scene {
     if (contents_ == Contents::kCounting) {  // only the division by the count is rounded, perhaps to F16
       return test_.expect_near(*out, [&](int64_t i) { return 0x1p-11 * out->expected[i] + kLeastFloat; });
     }
-    const Vector deviations = row_deviations();
-    test_.expect_noise(*out, [&](int64_t i) { return deviations[i / sizes_.head_size]; });
+    const Vector deviations = result_deviations();
+    test_.expect_noise(*out, [&](int64_t i) { return deviations[i]; });
   }
 
   AttentionOptions options;
@@ -172,9 +172,9 @@ class Scene {
                        {sizes_.sequences, tokens, sizes_.kv_heads, head_size}, value);
   }
 
-  // An error in a score is a relative error in a probability. Values are independent, so such errors move a row of the
-  // output in proportion to its own size.
-  [[nodiscard]] Vector row_deviations() const {
+  // An error in a score is a relative error in a probability. Values are independent, so such errors move a result
+  // in proportion to its row's size, and where one key leads, to its own.
+  [[nodiscard]] Vector result_deviations() const {
     const size_t head_size = sizes_.head_size;
     // Query and key are rounded to F16, and so are probability and value. Two Q8_0 caches may round apart.
     const bool rounds_apart = type_ == CacheType::kQ8_0 && contents_ == Contents::kAny;
@@ -191,9 +191,10 @@ class Scene {
       const double size = std::sqrt(reference::dot(result, result) / static_cast<double>(head_size));
       // Probabilities under 2^-24 of the highest are lost in F16.
       const double lost = size == 0 ? 0 : kUnitError * 16;
-      deviations.push_back((is_short && size > 0 ? key_size : size) *
-                               (1.5 * std::sqrt(pair_variance * (1 + score_variance)) + alibi_error) +
-                           lost);
+      const double noise = 1.5 * std::sqrt(pair_variance * (1 + score_variance)) + alibi_error;
+      for (const double element : result) {
+        deviations.push_back(noise * std::hypot(is_short && size > 0 ? key_size : size, element) + lost);
+      }
     }
     return deviations;
   }
