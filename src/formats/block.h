@@ -147,6 +147,7 @@ template <class Block>
 struct GroupScaling {
   float scale, offset;
 
+  GroupScaling() = default;
   QUERN_PORTABLE GroupScaling(const Block& block, int group)
       : scale(scale_of(block, group).value() * Block::kUnit * static_cast<float>(block.group_scale(group))),
         offset(block.offset().value() * static_cast<float>(block.group_offset(group))) {}

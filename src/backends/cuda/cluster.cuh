@@ -6,6 +6,10 @@ namespace quern::cuda {
 // CuTe's version doesn't stop the compiler from moving memory accesses across it.
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory"); }
 
+// A block's shared memory exists once it has announced itself. Each thread that announces also waits.
+__device__ inline void announce_block() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+__device__ inline void wait_for_blocks() { asm volatile("barrier.cluster.wait;" : : : "memory"); }
+
 // The same place in the shared memory of another block of the cluster.
 template <class T>
 __device__ T* in_block(T* own, int block) {

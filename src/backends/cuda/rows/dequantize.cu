@@ -88,18 +88,39 @@ class BlockTile {
     for_each_turn([&](int turn, int i) { reinterpret_cast<Unit*>(slots_[i].words)[unit] = units[turn]; });
   }
 
-  // Of the thread's slice.
+  // Of the thread's slice, with the bits of weight_of(). Only finding codes and scales is compiled for each slice, or
+  // the kernel wouldn't fit the instruction cache.
   __device__ void decode(float (&weights)[kSliceWeights]) const {
-    const int slice = kSlices > 1 ? warp_index() % kSlices : 0;
-    const int first = stretch() * kStretchWeights / Block::kBlockWeights;
+    constexpr int kGroupWeights = std::min(Block::kGroupWeights, kSliceWeights);
+    const int slice = kSlices > 1 ? warp_index() & (kSlices - 1) : 0;
+    const unsigned first = stretch() * kStretchWeights / Block::kBlockWeights;
+    int codes[kSliceWeights];
+    GroupScaling<Block> groups[kSliceWeights / kGroupWeights];
     unrolled<kSlices>([&](auto constant) QUERN_INLINE {
       if (slice != constant) return;
+      // Copies make the compiler load whole words, and only those that it needs.
+      Slot own[kStretchWeights / Block::kBlockWeights];
+#pragma unroll
+      for (int i = 0; i < std::size(own); ++i) {
+#pragma unroll
+        for (int word = 0; word < std::size(own[i].words); ++word) own[i].words[word] = slots_[first + i].words[word];
+      }
 #pragma unroll
       for (int i = 0; i < kSliceWeights; ++i) {
-        const int place = constant * kSliceWeights + i;
-        weights[i] = weight(first + place / Block::kBlockWeights, place % Block::kBlockWeights);
+        const int place = (constant * kSliceWeights + i) % Block::kBlockWeights;
+        const Block& block = own[i / Block::kBlockWeights].block;
+        codes[i] = code_of(block, place);
+        if (i % kGroupWeights == 0) groups[i / kGroupWeights] = {block, place / Block::kGroupWeights};
       }
     });
+#pragma unroll
+    for (int i = 0; i < kSliceWeights; ++i) {
+      GroupScaling<Block>& group = groups[i / kGroupWeights];
+      if (i % kGroupWeights == 0 && sources_[first + i / Block::kBlockWeights] == kNoBlock) group.scale = NAN;
+      // This is quicker than a conversion.
+      const float own_level = __int_as_float(codes[i] | 0x4b000000) - (0x1p23F + Block::kCodeBias);
+      weights[i] = group.weight(kHasLevelTable<Block> ? levels_[codes[i]] : own_level);
+    }
   }
 
   // `words` are the thread's slice as Elements, and `exchange` has room for all slices.
@@ -149,17 +170,6 @@ class BlockTile {
 
   __device__ static unsigned stretch() { return threadIdx.x / (kWarpSize * kSlices) * kWarpSize + lane_index(); }
 
-  // The same bits as weight_of(), in fewer instructions.
-  __device__ __forceinline__ float weight(int index, int i) const {
-    const Block& block = slots_[index].block;
-    const int code = code_of(block, i);
-    const float level =
-        kHasLevelTable<Block> ? levels_[code] : __int_as_float(code | 0x4b000000) - (0x1p23F + Block::kCodeBias);
-    GroupScaling<Block> group(block, i / Block::kGroupWeights);
-    group.scale = sources_[index] == kNoBlock ? NAN : group.scale;
-    return group.weight(level);
-  }
-
   // An odd number of words, so that a warp's blocks start in different banks.
   union Slot {
     Block block;
@@ -206,7 +216,7 @@ struct FloatsTask {
 __global__ void __launch_bounds__(kThreads) pick_float_rows(const __grid_constant__ FloatsTask task) {
   const Part part = task.parts.part();
   const Offsets<kOperands> at = task.rows[part.row];
-  const int count = task.parts.count(part, part.first);
+  const int count = task.parts.count(part);
   Operand row = task.table;
   row.data = const_cast<std::byte*>(task.source.find(at));
   Share share;

@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kThreads = 128;
 // With runs, a share has a run from each of four heads. Without, it has an element from each of sixteen.
-constexpr int kPackedThreadHeads = 2 * kShareRuns;
+constexpr int kThreadHeads = kShareLength;
+constexpr int kFewTokens = 256;
 
 enum : int { kOut, kX, kPosition, kOperands };
 
@@ -104,13 +105,14 @@ void CudaRows::rope(const RopeCall& call, Stream stream) const {
   const bool has_runs = are_packed(call.x, call.out) && pairs % kRunLength == 0 && rest % (2 * kRunLength) == 0;
   const int64_t slots = (pairs + divide_up(rest, 2)) / (has_runs ? kRunLength : 1);
   if (slots == 0) return;
-  const int64_t head_groups = divide_up(heads, has_runs ? kPackedThreadHeads : kShareLength);
+  const Walk tokens = rope_tokens(call);
+  // A few tokens need more threads, rather than fewer angles.
+  const int64_t head_groups = divide_up(heads, has_runs && tokens.count() < kFewTokens ? kShareRuns : kThreadHeads);
   const auto operand = [&](const ConstTensor& tensor) {
     const int64_t distance = head_groups * tensor.strides[2];
     return has_runs ? Operand::in_runs(tensor.data, tensor.type, true, 1, distance)
                     : Operand::spread(tensor.data, tensor.type, distance);
   };
-  const Walk tokens = rope_tokens(call);
   const RopeTask task{.tokens = tokens,
                       .slots = Divisor(slots),
                       .head_groups = Divisor(head_groups),

@@ -47,6 +47,7 @@ class RowParts {
   [[nodiscard]] QUERN_PORTABLE int64_t parts() const { return parts_; }
   [[nodiscard]] QUERN_PORTABLE int64_t columns() const { return columns_; }
   [[nodiscard]] QUERN_PORTABLE int64_t part_columns() const { return part_columns_; }
+  [[nodiscard]] QUERN_PORTABLE bool has_runs() const { return has_runs_; }
   [[nodiscard]] dim3 block(int most_threads = 256) const {
     return dim3(threads_, std::max(most_threads / threads_, 1));
   }
@@ -67,10 +68,18 @@ class RowParts {
             begin + threadIdx.x * (has_runs_ ? kRunLength : 1)};
   }
 
-  // Of the share that starts at `first`.
-  [[nodiscard]] __device__ int count(const Part& part, int64_t first) const {
-    return share_count(has_runs_, first, has_runs_ ? kRunLength * threads_ : threads_, part.end);
+  // Of the thread's share, when the team's shares start `left` columns before the end, and at most cover them.
+  [[nodiscard]] __device__ int count(int left) const {
+    if (!has_runs_) return (max(left - static_cast<int>(threadIdx.x), 0) + threads_ - 1) / threads_;
+    int count = 0;
+#pragma unroll
+    for (int run = 0; run < kShareRuns; ++run) {
+      count += kRunLength * (static_cast<int>(threadIdx.x) + run * threads_) < left ? kRunLength : 0;
+    }
+    return count;
   }
+  // For a part that the team holds at once.
+  [[nodiscard]] __device__ int count(const Part& part) const { return count(static_cast<int>(part.end - part.begin)); }
   // How many columns element i of a share is past the first.
   [[nodiscard]] __device__ int distance(int i) const {
     return i / kRunLength * kRunLength * threads_ + i % kRunLength * (has_runs_ ? 1 : threads_);
@@ -88,7 +97,7 @@ template <class Value>
 class Team {
  public:
   __device__ explicit Team(int blocks = 1) : blocks_(blocks) {
-    if (blocks > 1) sync_cluster();  // so that every block's shared memory exists
+    if (blocks > 1) announce_block();
   }
 
   template <class Fold>
@@ -104,9 +113,10 @@ class Team {
     over_lanes(blockDim.x);
     if (blockDim.x <= kWarpSize) return value;
 
-    turn_ ^= 1;
+    const bool is_first = folds_++ == 0;
+    const int turn = folds_ % 2;
     const int warps = blockDim.x / kWarpSize;
-    Value* own = of_warps[turn_] + threadIdx.y * warps;
+    Value* own = of_warps[turn] + threadIdx.y * warps;
     if (lane_index() == 0) own[threadIdx.x / kWarpSize] = value;
     __syncthreads();
     const int warp = threadIdx.x % (kMaxTeamThreads / kWarpSize);
@@ -114,17 +124,18 @@ class Team {
     over_lanes(kMaxTeamThreads / kWarpSize);
     if (blocks_ == 1) return value;
 
-    if (threadIdx.x < blocks_) *in_block(&of_blocks[turn_][blockIdx.x % blocks_], threadIdx.x) = value;
+    if (is_first) wait_for_blocks();
+    if (threadIdx.x < blocks_) *in_block(&of_blocks[turn][blockIdx.x % blocks_], threadIdx.x) = value;
     sync_cluster();
     const int block = threadIdx.x % kMaxTeamsBlocks;
-    value = block < blocks_ ? of_blocks[turn_][block] : neutral;
+    value = block < blocks_ ? of_blocks[turn][block] : neutral;
     over_lanes(kMaxTeamsBlocks);
     return value;
   }
 
  private:
   int blocks_;
-  int turn_ = 0;
+  int folds_ = 0;
 };
 
 }  // namespace quern::cuda

@@ -73,6 +73,41 @@ __device__ __forceinline__ void over_share(Body body) {
   for (int i = 0; i < kShareLength; ++i) body(i);
 }
 
+// A share of 16-bit numbers, as memory has them.
+using NarrowShare = uint2[kShareRuns];
+
+__device__ __forceinline__ void widen_share(const NarrowShare& runs, DataType type, Share& share) {
+  const auto widen = [&](DataType known) {
+#pragma unroll
+    for (int run = 0; run < kShareRuns; ++run) {
+      const float2 low = widen_pair(runs[run].x, known), high = widen_pair(runs[run].y, known);
+      set_run(share, run, {low.x, low.y, high.x, high.y});
+    }
+  };
+  if (type == DataType::kF16) {
+    widen(DataType::kF16);
+  } else {
+    widen(DataType::kBF16);
+  }
+}
+
+__device__ __forceinline__ void narrow_share(const Share& share, DataType type, NarrowShare& runs) {
+  const auto narrow = [&](auto pack) {
+#pragma unroll
+    for (int run = 0; run < kShareRuns; ++run) {
+      const float4 values = run_of(share, run);
+      runs[run] = {pack(values.x, values.y), pack(values.z, values.w)};
+    }
+  };
+  if (type == DataType::kF16) {
+    narrow([](float a, float b) { return narrow_pair(a, b, DataType::kF16); });
+  } else if (type == DataType::kBF16) {
+    narrow([](float a, float b) { return narrow_pair(a, b, DataType::kBF16); });
+  } else {
+    narrow([](float a, float b) { return __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632); });
+  }
+}
+
 // Elements that don't exist are 0.
 __device__ __forceinline__ void load_share(const Operand& operand, int64_t offset, int count, Share& share) {
   if (operand.type == DataType::kF32) {
@@ -84,23 +119,17 @@ __device__ __forceinline__ void load_share(const Operand& operand, int64_t offse
     }
     return;
   }
-  uint2 runs[kShareRuns] = {};
-  const auto pair = [&](int i) -> uint32_t& { return i % kRunLength < 2 ? runs[i / 4].x : runs[i / 4].y; };
+  NarrowShare runs = {};
   if (operand.is_packed) {
     for_each_run<uint16_t, uint2>(operand, offset, count, [&](int run, uint2* from) { runs[run] = *from; });
   } else {
     uint32_t singles[kShareLength] = {};
     for_each_element<uint16_t>(operand, offset, count, [&](int i, const uint16_t* from) { singles[i] = *from; });
-    over_share([&](int i) { pair(i) = __byte_perm(singles[i & ~1], singles[i | 1], 0x5410); });
+    const auto pair = [&](int i) { return __byte_perm(singles[i], singles[i + 1], 0x5410); };
+#pragma unroll
+    for (int run = 0; run < kShareRuns; ++run) runs[run] = {pair(4 * run), pair(4 * run + 2)};
   }
-  const auto widen = [&](DataType type) {
-    over_share([&](int i) { share[i] = i % 2 == 0 ? widen_pair(pair(i), type).x : widen_pair(pair(i), type).y; });
-  };
-  if (operand.type == DataType::kF16) {
-    widen(DataType::kF16);
-  } else {
-    widen(DataType::kBF16);
-  }
+  widen_share(runs, operand.type, share);
 }
 
 __device__ __forceinline__ void store_share(const Operand& operand, int64_t offset, int count, const Share& share) {
@@ -112,24 +141,14 @@ __device__ __forceinline__ void store_share(const Operand& operand, int64_t offs
     }
     return;
   }
-  uint32_t pairs[kShareLength / 2];
-  const auto narrow = [&](auto pack) {
-#pragma unroll
-    for (int i = 0; i < kShareLength / 2; ++i) pairs[i] = pack(share[2 * i], share[2 * i + 1]);
-  };
-  if (operand.type == DataType::kF16) {
-    narrow([](float a, float b) { return narrow_pair(a, b, DataType::kF16); });
-  } else if (operand.type == DataType::kBF16) {
-    narrow([](float a, float b) { return narrow_pair(a, b, DataType::kBF16); });
-  } else {
-    narrow([](float a, float b) { return __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632); });
-  }
+  NarrowShare runs;
+  narrow_share(share, operand.type, runs);
   if (operand.is_packed) {
-    for_each_run<uint16_t, uint2>(operand, offset, count, [&](int run, uint2* to) {
-      *to = {pairs[2 * run], pairs[2 * run + 1]};
-    });
+    for_each_run<uint16_t, uint2>(operand, offset, count, [&](int run, uint2* to) { *to = runs[run]; });
   } else {
-    for_each_element<uint16_t>(operand, offset, count, [&](int i, uint16_t* to) { *to = pairs[i / 2] >> i % 2 * 16; });
+    for_each_element<uint16_t>(operand, offset, count, [&](int i, uint16_t* to) {
+      *to = (i % 4 < 2 ? runs[i / 4].x : runs[i / 4].y) >> i % 2 * 16;
+    });
   }
 }
 

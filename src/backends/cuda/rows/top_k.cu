@@ -1,5 +1,5 @@
 // Top-k works on keys, which are all different (rank.h). Each part of a row gives its k highest, in order. Those go
-// round again as a shorter row or, if that would shorten it too little, are merged in pairs.
+// round again as a shorter row or, for a large k, are merged in pairs.
 #include "backends/cuda/rows/row_operations.h"
 #include "backends/cuda/rows/row_parts.cuh"
 #include "backends/rank.h"
@@ -9,6 +9,8 @@ namespace quern::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+// Sorted lists give a poor floor, so longer ones are merged.
+constexpr int kMostToPickAgain = 64;
 constexpr RankKey kNoKey = 0;
 
 enum : int { kIndexes, kValues, kX, kOperands };
@@ -46,7 +48,7 @@ struct Selection {
   Operand x;
 
   __device__ __forceinline__ void load(const Part& part, RankKey (&keys)[kShareLength]) const {
-    const int count = parts.count(part, part.first);
+    const int count = parts.count(part);
     if (round.from.data != nullptr) {
       const RankKey* first = round.from.data + part.row * round.from.columns + part.first;
       over_share([&](int i) { keys[i] = i < count ? first[parts.distance(i)] : kNoKey; });
@@ -214,7 +216,7 @@ void CudaRows::top_k(const TopKCall& call, Stream stream) const {
   select(launch, round, first);
   for (int64_t length = std::min(k, first.part_columns()); round.to.data != nullptr; length = std::min(k, 2 * length)) {
     const int64_t columns = round.to.columns;
-    if (k <= kThreads) {
+    if (k <= kMostToPickAgain) {
       const RowParts parts = parts_of(rows, columns, k, false);
       start_round(columns, parts.part_columns());
       select(launch, round, parts);
