@@ -51,10 +51,16 @@ struct ScoreRows {
 
 inline Walk<ScoreRows::kOperands> score_rows(const ScoresCall& call) {
   const bool has_alibi = call.options.alibi_max_bias != 0;
-  return Walk(Axes<ScoreRows::kOperands>::of(
+  auto axes = Axes<ScoreRows::kOperands>::of(
       call.out.shape, 3,
       {call.out.strides, call.scores.strides, call.options.mask ? call.options.mask->strides : Extents{},
-       Extents{0, has_alibi ? 1 : 0}, Extents{0, 0, has_alibi || call.is_causal ? 1 : 0}}));
+       Extents{0, has_alibi ? 1 : 0}, Extents{0, 0, has_alibi || call.is_causal ? 1 : 0}});
+  // Long rows that share a row of the mask go together, or it would leave the cache between them.
+  constexpr int64_t kLongRow = 512;
+  for (int i = 1; call.options.mask && call.out.shape[3] >= kLongRow && i < axes.count(); ++i) {
+    if (axes[i].strides[ScoreRows::kMask] == 0) std::rotate(&axes[0], &axes[i], &axes[i] + 1);
+  }
+  return Walk(axes);
 }
 
 }  // namespace quern

@@ -52,10 +52,10 @@ HWY_INLINE Floats first_or(size_t count, Floats values, Floats rest) {
   return count >= kLanes ? values : hn::IfThenElse(hn::FirstN(kFloats, count), values, rest);
 }
 
-// Of a row, where add(sum, i, count) takes in one vector. A long row goes in stretches, or the sum would stop growing.
+// Of a row, where add(sum, i, count) takes in one vector. It goes in stretches, so that roundings don't pile up.
 template <class Add>
 HWY_INLINE float sum_over(size_t size, Add add) {
-  constexpr size_t kStretch = 16384;
+  constexpr size_t kStretch = 1024;
   double total = 0;
   for (size_t start = 0; start < size; start += kStretch) {
     Floats sum = hn::Zero(kFloats);

@@ -13,7 +13,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kSliceWeights = 32;
-constexpr int kTileWeights = kThreads * kSliceWeights;
+constexpr int kPassWeights = kThreads * kSliceWeights;
+// What is left for blocks of the shared memory that a kernel can have without asking.
+constexpr int kTileBytes = (48 << 10) - kPassWeights * sizeof(float) - 64;
 
 enum : int { kOut, kSource, kId, kOperands };
 
@@ -40,15 +42,50 @@ struct BlocksTask {
   int element_bytes;
   int64_t stride;
   bool is_packed;
+  int tiles_ahead = 0;
 };
 
 // What is read in place of a block that doesn't exist. Its weights are NaN.
 __device__ const uint32_t kNoBlock[kThreads] = {};
 
+// Calls visit(value) with a value from kFirst to below kEnd, usable as a template argument.
+template <int kFirst, int kEnd, class Visit>
+__device__ __forceinline__ void as_constant(int value, Visit visit) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kMiddle == kFirst) {
+    visit(std::integral_constant<int, kFirst>{});
+  } else if (value < kMiddle) {
+    as_constant<kFirst, kMiddle>(value, visit);
+  } else {
+    as_constant<kMiddle, kEnd>(value, visit);
+  }
+}
+
 template <class Block>
 class BlockTile {
  public:
-  static constexpr int kBlocks = kTileWeights / Block::kBlockWeights;
+  // An odd number, so that a warp's blocks start in different banks.
+  static constexpr int kSlotWords = divide_up(sizeof(Block), 4) | 1;
+  static constexpr int kPassBlocks = kPassWeights / Block::kBlockWeights;
+  // Several passes share the wait for their blocks.
+  static constexpr int kPasses = std::min<int>(kTileBytes / kPassBlocks / (4 * kSlotWords + 2 * sizeof(void*)), 4);
+  static constexpr int kBlocks = kPasses * kPassBlocks;
+
+  [[nodiscard]] __device__ bool has_pass(int pass) const {
+    return pass < kPasses && (pass == 0 || targets_[pass * kPassBlocks] != nullptr);
+  }
+
+  // Starts a later tile's blocks on their way to L2, since a single pass has too few in flight.
+  __device__ static void prefetch(const BlocksTask& task) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kBlocks; i += kThreads) {
+      const int64_t index = (int64_t{blockIdx.x} + task.tiles_ahead) * kBlocks + i;
+      const std::byte* source = index < task.blocks.count() ? task.source.find(task.blocks[index]) : nullptr;
+      if (source == nullptr) return;
+#pragma unroll
+      for (int byte = 0; byte < sizeof(Block); byte += 32) prefetch_sector(source + byte);
+    }
+  }
 
   __device__ void find_blocks(const BlocksTask& task) {
 #pragma unroll 1
@@ -90,14 +127,13 @@ class BlockTile {
 
   // Of the thread's slice, with the bits of weight_of(). Only finding codes and scales is compiled for each slice, or
   // the kernel wouldn't fit the instruction cache.
-  __device__ void decode(float (&weights)[kSliceWeights]) const {
+  __device__ void decode(int pass, float (&weights)[kSliceWeights]) const {
     constexpr int kGroupWeights = std::min(Block::kGroupWeights, kSliceWeights);
     const int slice = kSlices > 1 ? warp_index() & (kSlices - 1) : 0;
-    const unsigned first = stretch() * kStretchWeights / Block::kBlockWeights;
+    const unsigned first = pass * kPassBlocks + stretch() * kStretchWeights / Block::kBlockWeights;
     int codes[kSliceWeights];
     GroupScaling<Block> groups[kSliceWeights / kGroupWeights];
-    unrolled<kSlices>([&](auto constant) QUERN_INLINE {
-      if (slice != constant) return;
+    as_constant<0, kSlices>(slice, [&](auto constant) QUERN_INLINE {
       // Copies make the compiler load whole words, and only those that it needs.
       Slot own[kStretchWeights / Block::kBlockWeights];
 #pragma unroll
@@ -125,13 +161,14 @@ class BlockTile {
 
   // `words` are the thread's slice as Elements, and `exchange` has room for all slices.
   template <class Element, int kWords>
-  __device__ void write(const uint32_t (&words)[kWords], const BlocksTask& task, uint4* exchange) const {
+  __device__ void write(int pass, const uint32_t (&words)[kWords], const BlocksTask& task, uint4* exchange) const {
     constexpr unsigned kLength = sizeof(uint4) / sizeof(Element);
     // This puts the same vector of neighbouring stretches in different banks.
     const auto vector = [&](unsigned index) -> uint4& {
       return exchange[index ^ index / std::max(kStretchWeights / kLength, 8U) % 8];
     };
     const unsigned slice = stretch() * kSlices + threadIdx.x / kWarpSize % kSlices;
+    if (pass > 0) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       vector((slice * kWords + i) / 4) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
@@ -140,7 +177,7 @@ class BlockTile {
     // Calls visit(weight, its target) for the thread's turn-th, if it has one.
     const auto take_turn = [&](unsigned turn, unsigned step, int64_t stride, auto visit) {
       const unsigned weight = (threadIdx.x + turn * kThreads) * step;
-      auto* target = reinterpret_cast<Element*>(targets_[weight / Block::kBlockWeights]);
+      auto* target = reinterpret_cast<Element*>(targets_[pass * kPassBlocks + weight / Block::kBlockWeights]);
       if (target == nullptr) return;
       __builtin_assume(__isGlobal(target));
       visit(weight, target + threadIdx.x * step % Block::kBlockWeights * stride);
@@ -170,10 +207,9 @@ class BlockTile {
 
   __device__ static unsigned stretch() { return threadIdx.x / (kWarpSize * kSlices) * kWarpSize + lane_index(); }
 
-  // An odd number of words, so that a warp's blocks start in different banks.
   union Slot {
     Block block;
-    uint32_t words[divide_up(sizeof(Block), 4) | 1];
+    uint32_t words[kSlotWords];
   };
 
   float levels_[16];
@@ -190,19 +226,23 @@ __global__ void __launch_bounds__(kThreads, 5) decode_blocks(const __grid_consta
   __syncthreads();
   tile.fetch();
   __syncthreads();
-  float weights[kSliceWeights];
-  tile.decode(weights);
-  if (task.type == DataType::kF32) {
-    uint32_t words[kSliceWeights];
+#pragma unroll 1
+  for (int pass = 0; tile.has_pass(pass); ++pass) {
+    float weights[kSliceWeights];
+    tile.decode(pass, weights);
+    if (task.type == DataType::kF32) {
+      uint32_t words[kSliceWeights];
 #pragma unroll
-    for (int i = 0; i < kSliceWeights; ++i) words[i] = __float_as_uint(weights[i]);
-    tile.template write<uint32_t>(words, task, exchange);
-  } else {
-    uint32_t pairs[kSliceWeights / 2];
+      for (int i = 0; i < kSliceWeights; ++i) words[i] = __float_as_uint(weights[i]);
+      tile.template write<uint32_t>(pass, words, task, exchange);
+    } else {
+      uint32_t pairs[kSliceWeights / 2];
 #pragma unroll
-    for (int i = 0; i < kSliceWeights; i += 2) pairs[i / 2] = narrow_pair(weights[i], weights[i + 1], task.type);
-    tile.template write<uint16_t>(pairs, task, exchange);
+      for (int i = 0; i < kSliceWeights; i += 2) pairs[i / 2] = narrow_pair(weights[i], weights[i + 1], task.type);
+      tile.template write<uint16_t>(pass, pairs, task, exchange);
+    }
   }
+  if (BlockTile<Block>::kPasses == 1 && task.tiles_ahead > 0) tile.prefetch(task);
 }
 
 struct FloatsTask {
@@ -232,12 +272,15 @@ template <class Block>
 void decode(const Source& source, Axes<kOperands> axes, int64_t block_stride, const Tensor& out, Stream stream) {
   axes.add({out.shape[3] / Block::kBlockWeights, {Block::kBlockWeights * out.strides[3], block_stride, 0}});
   const int bytes = size_of(out.type);
-  const BlocksTask task{source, Walk(axes),     static_cast<std::byte*>(out.data), out.type,
-                        bytes,  out.strides[3], has_aligned_runs(out, 16 / bytes)};
-  static_assert(sizeof(BlockTile<Block>) + kTileWeights * sizeof(float) <= 48 << 10);
+  BlocksTask task{source, Walk(axes),     static_cast<std::byte*>(out.data), out.type,
+                  bytes,  out.strides[3], has_aligned_runs(out, 16 / bytes)};
   const Launch launch(out.device, stream);
+  // With ids, looking ahead costs more than it saves if it takes many of them.
+  if (source.ids == nullptr || (BlockTile<Block>::kBlocks <= kThreads && out.shape[3] >= kWarpSize * kSliceWeights)) {
+    task.tiles_ahead = 8 * launch.multiprocessors();
+  }
   decode_blocks<Block>
-      <<<blocks_for(task.blocks.count(), BlockTile<Block>::kBlocks), kThreads, kTileWeights * bytes, launch.stream()>>>(
+      <<<blocks_for(task.blocks.count(), BlockTile<Block>::kBlocks), kThreads, kPassWeights * bytes, launch.stream()>>>(
           task);
   check(cudaGetLastError(), "launching dequantization");
 }

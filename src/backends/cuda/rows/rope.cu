@@ -10,14 +10,13 @@ namespace quern::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-// With runs, a share has a run from each of four heads. Without, it has an element from each of sixteen.
-constexpr int kThreadHeads = kShareLength;
 constexpr int kFewTokens = 256;
 
 enum : int { kOut, kX, kPosition, kOperands };
 
 // A thread has two shares, which between them hold whole pairs. Slots number the threads along a head: first through
 // the part that turns, then through the rest, which is taken in two halves and copied.
+// With runs, a share has a run from each of four heads. Without, it has an element from each of sixteen.
 struct RopeTask {
   Walk<kOperands> tokens;
   Divisor slots, head_groups;
@@ -48,6 +47,16 @@ __global__ void __launch_bounds__(kThreads, 5) turn_pairs(const __grid_constant_
   } else if (task.is_adjacent && !task.has_runs) {
     column *= 2;
     distance = 1;
+  }
+
+  // The thread's heads can be on their way while it works out the angles.
+  if (task.has_runs && task.x.type != DataType::kF32) {
+    const auto* first = static_cast<const uint16_t*>(task.x.data) + at[kX] + head * task.x_strides[2] + column;
+#pragma unroll 1
+    for (int64_t own = head; own < task.heads; own += task.head_distance, first += task.x.run_step) {
+      prefetch_sector(first);
+      prefetch_sector(first + distance);
+    }
   }
 
   float2 rotations[kRunLength];
@@ -106,8 +115,9 @@ void CudaRows::rope(const RopeCall& call, Stream stream) const {
   const int64_t slots = (pairs + divide_up(rest, 2)) / (has_runs ? kRunLength : 1);
   if (slots == 0) return;
   const Walk tokens = rope_tokens(call);
-  // A few tokens need more threads, rather than fewer angles.
-  const int64_t head_groups = divide_up(heads, has_runs && tokens.count() < kFewTokens ? kShareRuns : kThreadHeads);
+  // The angles weigh more beside narrow numbers. A few tokens need more threads, rather than fewer angles.
+  const int shares = tokens.count() < kFewTokens ? 1 : call.x.type == DataType::kF32 ? 2 : 4;
+  const int64_t head_groups = divide_up(heads, has_runs ? shares * kShareRuns : kShareLength);
   const auto operand = [&](const ConstTensor& tensor) {
     const int64_t distance = head_groups * tensor.strides[2];
     return has_runs ? Operand::in_runs(tensor.data, tensor.type, true, 1, distance)

@@ -107,7 +107,8 @@ class Team {
     const auto over_lanes = [&](unsigned lanes) {
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        if (distance < lanes) value = fold(value, __shfl_xor_sync(kAllLanes, value, distance));
+        if (distance >= lanes) return;
+        value = fold(value, __shfl_xor_sync(kAllLanes, value, distance));
       }
     };
     over_lanes(blockDim.x);

@@ -152,6 +152,10 @@ __device__ __forceinline__ void store_share(const Operand& operand, int64_t offs
   }
 }
 
+__device__ inline void prefetch_sector(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 // How many of first, first + distance and so on are below `end`, up to kMost.
 template <int kMost>
 __device__ int count_below(int64_t first, int64_t distance, int64_t end) {

@@ -5,6 +5,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <functional>
+
 #include "backends/cuda/rows/row_parts.cuh"
 
 namespace quern::cuda {
@@ -52,16 +54,24 @@ class WholeRow {
   // Calls visit(first column, count, share) with copies.
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
-    for_each_place([&](int64_t first, int count, std::byte* slots) QUERN_INLINE {
-      Share share;
-      if constexpr (kIsKept) {
-        recall(slots, plan_.kept_type, count, share);
-      } else {
-        x_.load(offset_, first, count, share);
-        adjust_(first, count, share);
-      }
-      visit(first, count, share);
+    for_each_with_slots([&](int64_t first, int count, Share& share, std::byte* /*slots*/)
+                            QUERN_INLINE { visit(first, count, share); });
+  }
+
+  // Whether the row can be replaced by floats that are made from it.
+  [[nodiscard]] __device__ bool keeps_floats() const { return kIsKept && plan_.kept_type == DataType::kF32; }
+
+  // Adds up map(value), which is 0 for `padding`, and replaces the values by those if it keeps floats.
+  template <class Map>
+  __device__ __forceinline__ float map_and_sum(Map map, float padding) {
+    float total = 0;
+    for_each_with_slots([&](int64_t /*first*/, int count, Share& share, std::byte* slots) QUERN_INLINE {
+      over_share([&](int i) { share[i] = map(i < count ? share[i] : padding); });
+      if (keeps_floats()) keep_floats(share, count, slots);
+      total += fold_share(
+          share, [](float4 v) { return (v.x + v.y) + (v.z + v.w); }, std::plus<float>());
     });
+    return team_.fold(total, 0, std::plus<float>());
   }
 
   // Folds term(run) over all of the row, where `padding` stands for what is past its end.
@@ -70,18 +80,41 @@ class WholeRow {
     float total = neutral;
     for_each([&](int64_t /*first*/, int count, Share& share) QUERN_INLINE {
       over_share([&](int i) { share[i] = i < count ? share[i] : padding; });
-      total = fold(total, fold(fold(term(run_of(share, 0)), term(run_of(share, 1))),
-                               fold(term(run_of(share, 2)), term(run_of(share, 3)))));
+      total = fold(total, fold_share(share, term, fold));
     });
     return team_.fold(total, neutral, fold);
   }
 
   template <class Term>
   __device__ __forceinline__ float sum(Term term, float padding) {
-    return fold(term, padding, 0, [](float a, float b) { return a + b; });
+    return fold(term, padding, 0, std::plus<float>());
   }
 
  private:
+  template <class Term, class Fold>
+  __device__ __forceinline__ static float fold_share(const Share& share, Term term, Fold fold) {
+    return fold(fold(term(run_of(share, 0)), term(run_of(share, 1))),
+                fold(term(run_of(share, 2)), term(run_of(share, 3))));
+  }
+
+  __device__ __forceinline__ void keep_floats(const Share& share, int count, std::byte* slots) const {
+    for_each_slot<float4>(slots, count, [&](int run, float4& slot) { slot = run_of(share, run); });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_with_slots(Visit visit) const {
+    for_each_place([&](int64_t first, int count, std::byte* slots) QUERN_INLINE {
+      Share share;
+      if constexpr (kIsKept) {
+        recall(slots, plan_.kept_type, count, share);
+      } else {
+        x_.load(offset_, first, count, share);
+        adjust_(first, count, share);
+      }
+      visit(first, count, share, slots);
+    });
+  }
+
   // Each run has a slot, and the slots of a block's threads are neighbours.
   [[nodiscard]] __device__ int slot_bytes() const { return plan_.kept_type == DataType::kF32 ? 16 : 8; }
   [[nodiscard]] __device__ int run_distance() const { return slot_bytes() * blockDim.x * blockDim.y; }
@@ -144,7 +177,7 @@ class WholeRow {
       }
       adjust_(first, count, share);
       if (plan_.kept_type == DataType::kF32) {
-        for_each_slot<float4>(slots, count, [&](int run, float4& slot) { slot = run_of(share, run); });
+        keep_floats(share, count, slots);
       } else {
         NarrowShare runs;
         narrow_share(share, plan_.kept_type, runs);

@@ -23,6 +23,7 @@ struct NormTask {
   Walk<2> rows;
   RowOperand out, x, gain, bias;
   DeviceNorm norm;
+  float columns;
 };
 
 template <bool kIsKept>
@@ -32,9 +33,8 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
   const Offsets<2> at = task.rows[part.row];
   const auto keep = [](int64_t /*first*/, int /*count*/, Share& /*share*/) {};
   WholeRow<kIsKept, decltype(keep)> row(task.plan, part, task.x, at[1], keep);
-  const RowStatistics statistics =
-      row_statistics(task.norm, task.plan.parts.columns(),
-                     [&](auto term, float neutral) QUERN_INLINE { return row.sum(term, neutral); });
+  const RowStatistics statistics = row_statistics(
+      task.norm, task.columns, [&](auto term, float neutral) QUERN_INLINE { return row.sum(term, neutral); });
   row.for_each([&](int64_t first, int count, Share& share) QUERN_INLINE {
     Share other;
     if (task.gain.exists()) {
@@ -108,11 +108,11 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
                                  [](float a, float b) { return fmaxf(a, b); });
   const float steepness = static_cast<float>(M_LOG2E) * (task.plan.is_adjusted ? 1 : task.scale);
   const auto weight = [&](float score) { return fast_exp2((score - highest) * steepness); };
-  const float total =
-      row.sum([&](float4 v) { return (weight(v.x) + weight(v.y)) + (weight(v.z) + weight(v.w)); }, -INFINITY);
+  const float total = row.map_and_sum(weight, -INFINITY);
   const float factor = total == 0 ? 0 : __fdividef(1, total);
   row.for_each([&](int64_t first, int count, Share& share) QUERN_INLINE {
-    over_share([&](int i) { share[i] = weight(share[i]) * factor; });
+    if (!row.keeps_floats()) over_share([&](int i) { share[i] = weight(share[i]); });
+    over_share([&](int i) { share[i] *= factor; });
     task.out.store(at[ScoreRows::kOut], first, count, share);
   });
 }
@@ -126,7 +126,8 @@ int short_team_threads(int64_t columns) {
 }
 
 // The order of a row's sums follows from its length and alignment, and not from the other rows.
-RowPlan plan_rows(const Launch& launch, const ConstTensor& x, const Tensor& out, bool is_adjusted) {
+RowPlan plan_rows(const Launch& launch, const ConstTensor& x, const Tensor& out, bool is_adjusted,
+                  bool is_centred = false) {
   const int64_t columns = out.shape[3], rows = out.shape.elements() / columns;
   const bool has_runs = are_packed(x, out);
   const DataType kept_type = is_adjusted ? DataType::kF32 : x.type;
@@ -138,7 +139,11 @@ RowPlan plan_rows(const Launch& launch, const ConstTensor& x, const Tensor& out,
     const int64_t bytes = slots * size_of(kept_type);
     return RowPlan{parts, kept_type, is_adjusted, bytes <= room_of(1) ? static_cast<int>(bytes) : 0};
   };
-  if (columns <= 2 * kShareLength * kUsualThreads) return plan(columns, short_team_threads(columns));
+  if (columns <= 2 * kShareLength * kUsualThreads) {
+    // Taking off the mean of narrow numbers leaves no time for a large team's sums.
+    const bool takes_four = is_centred && size_of(kept_type) == 2 && columns >= kShareLength * kUsualThreads;
+    return plan(columns, takes_four ? team_threads(divide_up(columns, 4)) : short_team_threads(columns));
+  }
 
   int blocks = 1;
   while (blocks < kMaxTeamsBlocks && columns * size_of(kept_type) > blocks * room_of(kUsualBlocks)) blocks *= 2;
@@ -169,14 +174,15 @@ void launch_rows(const Launch& launch, void (*keeping)(Task), void (*rereading)(
 
 void CudaRows::norm(const NormCall& call, Stream stream) const {
   const Launch launch(call.out.device, stream);
-  const RowPlan plan = plan_rows(launch, call.x, call.out, false);
+  const RowPlan plan = plan_rows(launch, call.x, call.out, false, call.kind == NormKind::kLayer);
   const NormTask task{.plan = plan,
                       .rows = Walk(Axes<2>::of(call.out.shape, 3, {call.out.strides, call.x.strides})),
                       .out = {plan.parts, call.out},
                       .x = {plan.parts, call.x},
                       .gain = {plan.parts, call.options.gain},
                       .bias = {plan.parts, call.options.bias},
-                      .norm = {.kind = call.kind, .epsilon = call.options.epsilon}};
+                      .norm = {.kind = call.kind, .epsilon = call.options.epsilon},
+                      .columns = static_cast<float>(call.out.shape[3])};
   launch_rows(launch, normalize_rows<true>, normalize_rows<false>, task);
 }
 
