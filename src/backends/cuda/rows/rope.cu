@@ -115,8 +115,8 @@ void CudaRows::rope(const RopeCall& call, Stream stream) const {
   const int64_t slots = (pairs + divide_up(rest, 2)) / (has_runs ? kRunLength : 1);
   if (slots == 0) return;
   const Walk tokens = rope_tokens(call);
-  // The angles weigh more beside narrow numbers. A few tokens need more threads, rather than fewer angles.
-  const int shares = tokens.count() < kFewTokens ? 1 : call.x.type == DataType::kF32 ? 2 : 4;
+  // A few tokens need more threads, rather than fewer angles.
+  const int shares = tokens.count() < kFewTokens ? 1 : 2;
   const int64_t head_groups = divide_up(heads, has_runs ? shares * kShareRuns : kShareLength);
   const auto operand = [&](const ConstTensor& tensor) {
     const int64_t distance = head_groups * tensor.strides[2];

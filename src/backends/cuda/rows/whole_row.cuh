@@ -34,19 +34,31 @@ struct RowOperand {
 struct RowPlan {
   RowParts parts;
   DataType kept_type;
-  bool is_adjusted;  // before it is kept
-  int kept_bytes;    // of a block's shared memory, or 0 if the row is read again
+  bool is_adjusted;   // before it is kept
+  bool fetches_mask;  // into the half of each slot that narrow numbers leave free
+  int kept_bytes;     // of a block's shared memory, or 0 if the row is read again
 };
 
-// A thread's shares of its team's part of a row. adjust(first column, count, share) may change what is loaded.
+// One row of an input.
+struct RowInput {
+  const RowOperand& tensor;
+  int64_t offset;
+};
+
+// A thread's shares of its team's part of a row. adjust(first column, share, load_mask) may change what is loaded, and
+// load_mask(share) gets the same columns of the mask, if there is one.
 template <bool kIsKept, class Adjust>
 class WholeRow {
  public:
-  __device__ __forceinline__ WholeRow(const RowPlan& plan, const Part& part, const RowOperand& x, int64_t offset,
-                                      Adjust adjust)
-      : plan_(plan), part_(part), x_(x), offset_(offset), adjust_(adjust), team_(static_cast<int>(plan.parts.parts())) {
+  __device__ __forceinline__ WholeRow(const RowPlan& plan, const Part& part, RowInput x, RowInput mask, Adjust adjust)
+      : plan_(plan), part_(part), x_(x), mask_(mask), adjust_(adjust), team_(static_cast<int>(plan.parts.parts())) {
     if constexpr (kIsKept) {
-      if (plan.parts.has_runs()) fetch();
+      if (plan.parts.has_runs()) {
+        fetch(x, 0);
+        if (plan.fetches_mask) fetch(mask, sizeof(uint2));
+        __pipeline_commit();
+        __pipeline_wait_prior(0);
+      }
       if (plan.is_adjusted || !plan.parts.has_runs()) prepare();
     }
   }
@@ -108,8 +120,8 @@ class WholeRow {
       if constexpr (kIsKept) {
         recall(slots, plan_.kept_type, count, share);
       } else {
-        x_.load(offset_, first, count, share);
-        adjust_(first, count, share);
+        x_.tensor.load(x_.offset, first, count, share);
+        adjust(first, count, share, slots);
       }
       visit(first, count, share, slots);
     });
@@ -146,11 +158,11 @@ class WholeRow {
   }
 
   // All of the thread's runs are in flight at once.
-  __device__ __forceinline__ void fetch() const {
+  __device__ __forceinline__ void fetch(RowInput input, int place_in_slot) const {
     const auto fetch_runs = [&]<class Element>(const Element* row) {
       constexpr int kBytes = kRunLength * sizeof(Element);
-      const Element* from = row + offset_ + part_.first;
-      std::byte* slot = first_slot();
+      const Element* from = row + input.offset + part_.first;
+      std::byte* slot = first_slot() + place_in_slot;
       const int step = kRunLength * blockDim.x;
 #pragma unroll 1
       for (int left = static_cast<int>(part_.end - part_.first); left > 0; left -= step, from += step) {
@@ -158,24 +170,33 @@ class WholeRow {
         slot += run_distance();
       }
     };
-    if (x_.operand.type == DataType::kF32) {
-      fetch_runs(static_cast<const float*>(x_.operand.data));
+    const Operand& operand = input.tensor.operand;
+    if (operand.type == DataType::kF32) {
+      fetch_runs(static_cast<const float*>(operand.data));
     } else {
-      fetch_runs(static_cast<const uint16_t*>(x_.operand.data));
+      fetch_runs(static_cast<const uint16_t*>(operand.data));
     }
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
+  }
+
+  __device__ __forceinline__ void adjust(int64_t first, int count, Share& share, std::byte* slots) const {
+    adjust_(first, share, [&](Share& terms) QUERN_INLINE {
+      if (kIsKept && plan_.fetches_mask) {
+        recall(slots + sizeof(uint2), mask_.tensor.operand.type, count, terms);
+      } else {
+        mask_.tensor.load(mask_.offset, first, count, terms);
+      }
+    });
   }
 
   __device__ __forceinline__ void prepare() const {
     for_each_place([&](int64_t first, int count, std::byte* slots) QUERN_INLINE {
       Share share;
       if (plan_.parts.has_runs()) {
-        recall(slots, x_.operand.type, count, share);
+        recall(slots, x_.tensor.operand.type, count, share);
       } else {
-        x_.load(offset_, first, count, share);
+        x_.tensor.load(x_.offset, first, count, share);
       }
-      adjust_(first, count, share);
+      adjust(first, count, share, slots);
       if (plan_.kept_type == DataType::kF32) {
         keep_floats(share, count, slots);
       } else {
@@ -199,8 +220,7 @@ class WholeRow {
 
   const RowPlan& plan_;
   const Part& part_;
-  const RowOperand& x_;
-  int64_t offset_;
+  RowInput x_, mask_;
   Adjust adjust_;
   Team<float> team_;
 };

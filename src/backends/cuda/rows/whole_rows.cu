@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
     normalize_rows(const __grid_constant__ NormTask task) {
   const Part part = task.plan.parts.part();
   const Offsets<2> at = task.rows[part.row];
-  const auto keep = [](int64_t /*first*/, int /*count*/, Share& /*share*/) {};
-  WholeRow<kIsKept, decltype(keep)> row(task.plan, part, task.x, at[1], keep);
+  const auto keep = [](int64_t /*first*/, Share& /*share*/, auto /*load_mask*/) {};
+  const RowInput x{task.x, at[1]};
+  WholeRow<kIsKept, decltype(keep)> row(task.plan, part, x, x, keep);
   const RowStatistics statistics = row_statistics(
       task.norm, task.columns, [&](auto term, float neutral) QUERN_INLINE { return row.sum(term, neutral); });
   row.for_each([&](int64_t first, int count, Share& share) QUERN_INLINE {
@@ -66,12 +67,12 @@ struct ScoresTask {
   // Gives what changes a share of this row.
   __device__ __forceinline__ auto adjuster(const Offsets<ScoreRows::kOperands>& at) const {
     const float slope = alibi_slope(max_bias, at[ScoreRows::kHead], heads);
-    return [this, &at, slope](int64_t first, int count, Share& share) QUERN_INLINE {
+    return [this, &at, slope](int64_t first, Share& share, auto load_mask) QUERN_INLINE {
       if (!plan.is_adjusted) return;
       over_share([&](int i) { share[i] *= scale; });
       if (mask.exists()) {
         Share terms;
-        mask.load(at[ScoreRows::kMask], first, count, terms);
+        load_mask(terms);
         over_share([&](int i) { share[i] += terms[i]; });
       }
       if (max_bias == 0 && !is_causal) return;
@@ -92,7 +93,8 @@ __global__ void __launch_bounds__(kUsualThreads) adjust_scores(const __grid_cons
   const int count = task.plan.parts.count(part);
   Share share;
   task.scores.load(at[ScoreRows::kScores], part.first, count, share);
-  task.adjuster(at)(part.first, count, share);
+  task.adjuster(at)(part.first, share,
+                    [&](Share& terms) QUERN_INLINE { task.mask.load(at[ScoreRows::kMask], part.first, count, terms); });
   task.out.store(at[ScoreRows::kOut], part.first, count, share);
 }
 
@@ -102,7 +104,8 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
   const Part part = task.plan.parts.part();
   const auto at = task.rows[part.row];
   const auto adjust = task.adjuster(at);
-  WholeRow<kIsKept, decltype(adjust)> row(task.plan, part, task.scores, at[ScoreRows::kScores], adjust);
+  WholeRow<kIsKept, decltype(adjust)> row(task.plan, part, {task.scores, at[ScoreRows::kScores]},
+                                          {task.mask, at[ScoreRows::kMask]}, adjust);
   // Starting from a finite number gives a row of -infinity weights of 0.
   const float highest = row.fold([](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); }, -INFINITY, -FLT_MAX,
                                  [](float a, float b) { return fmaxf(a, b); });
@@ -137,7 +140,7 @@ RowPlan plan_rows(const Launch& launch, const ConstTensor& x, const Tensor& out,
     const unsigned teams = parts.block().y;
     const int64_t slots = teams == 1 && has_runs ? part_columns : round_up(part_columns, kRunLength * threads) * teams;
     const int64_t bytes = slots * size_of(kept_type);
-    return RowPlan{parts, kept_type, is_adjusted, bytes <= room_of(1) ? static_cast<int>(bytes) : 0};
+    return RowPlan{parts, kept_type, is_adjusted, false, bytes <= room_of(1) ? static_cast<int>(bytes) : 0};
   };
   if (columns <= 2 * kShareLength * kUsualThreads) {
     // Taking off the mean of narrow numbers leaves no time for a large team's sums.
@@ -193,11 +196,13 @@ void CudaRows::scores(const ScoresCall& call, Stream stream) const {
   // On its own, an ordinary scale can wait until the highest score has been taken off.
   const bool is_adjusted = options.mask || options.alibi_max_bias != 0 || call.is_causal ||
                            !(options.scale > 0x1p-60F && options.scale < 0x1p60F);
-  const RowPlan plan = call.takes_softmax
-                           ? plan_rows(launch, call.scores, call.out, is_adjusted)
-                           : RowPlan{.parts = {call.out.shape.elements() / columns, columns,
-                                               team_threads(columns, kUsualThreads), are_packed(call.scores, call.out)},
-                                     .is_adjusted = true};
+  RowPlan plan = call.takes_softmax
+                     ? plan_rows(launch, call.scores, call.out, is_adjusted)
+                     : RowPlan{.parts = {call.out.shape.elements() / columns, columns,
+                                         team_threads(columns, kUsualThreads), are_packed(call.scores, call.out)},
+                               .is_adjusted = true};
+  plan.fetches_mask = options.mask && plan.parts.has_runs() && are_packed(*options.mask) &&
+                      size_of(options.mask->type) == 2 && size_of(call.scores.type) == 2;
   const ScoresTask task{.plan = plan,
                         .rows = score_rows(call),
                         .out = {plan.parts, call.out},
