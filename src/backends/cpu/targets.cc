@@ -16,7 +16,9 @@ std::string_view name_of(Target target) {
 
 std::vector<Target> supported_targets() {
   std::vector<Target> targets;
-  for (const int64_t bit : hwy::SupportedAndGeneratedTargets()) {
+  // Lower bits are faster sets.
+  for (int64_t bits = HWY_SUPPORTED_TARGETS & HWY_TARGETS; bits != 0; bits &= bits - 1) {
+    const int64_t bit = bits & -bits;
     const Target target = bit == HWY_AVX3_DL     ? Target::kAvx512Vnni
                           : bit == HWY_AVX3      ? Target::kAvx512
                           : bit == HWY_AVX2      ? Target::kAvx2
