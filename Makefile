@@ -9,7 +9,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=NOTICE $(CMAKE_FLAGS)
 WITH_PYTHON = -DQUERN_PYTHON=ON -DPython_EXECUTABLE=$(abspath .venv/bin/python)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 
-.PHONY: quern setup configure configure-python all install run stub test lint sanitize gpu-sanitize clean
+.PHONY: quern setup configure configure-python all install run stub test lint sanitize gpu-sanitize arm clean
 .NOTPARALLEL:
 
 quern: configure
@@ -58,6 +58,13 @@ gpu-sanitize: configure
 	for tool in memcheck racecheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/quern selftest --device cuda --cases 2 --skip huge || exit; \
 	done
+
+# qemu can't start a thread in a forked child.
+arm: configure
+	@scripts/setup.sh arm
+	cmake -S tests/arm -G Ninja --log-level=NOTICE -B $(BUILD)/arm
+	cmake --build $(BUILD)/arm
+	$(CTEST) --test-dir $(BUILD)/arm --exclude-regex Forked
 
 clean:
 	cmake --build $(BUILD) --target clean

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for a job: scripts/setup.sh build|python|test|lint|lint-cuda
+# Installs what is missing for a job: scripts/setup.sh build|python|test|lint|lint-cuda|arm
 # `test` and `lint` come after `python`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -83,8 +83,14 @@ case ${1-} in
   lint-cuda)
     install_from_conda_forge .clang "" clang-22 clang-tools
     ;;
+  arm)
+    need g++-aarch64-linux-gnu command -v aarch64-linux-gnu-g++
+    need googletest test -d /usr/src/googletest
+    need qemu-user command -v qemu-aarch64
+    install_system_packages
+    ;;
   *)
-    echo "usage: $0 build|python|test|lint|lint-cuda" >&2
+    echo "usage: $0 build|python|test|lint|lint-cuda|arm" >&2
     exit 2
     ;;
 esac

@@ -101,8 +101,7 @@ struct SharedFlags {
   }
 };
 
-// kLevels is for nibbles with the flag on top.
-template <class Cell, int kRunWeights, class Codebook, class Flags, ByteTable kLevels>
+template <class Cell, int kRunWeights, class Codebook, class Flags, int kCodeBits, ByteTable kLevels>
 class CodebookRun {
   static constexpr int kEntrySteps = Codebook::kEntryWeights / 4;
   static constexpr int kIndexVectors = kRunWeights / Codebook::kEntryWeights / 2;
@@ -145,8 +144,10 @@ class CodebookRun {
 
  private:
   static HWY_INLINE void append_levels(Words entry, Words flags, int bit, Words*& steps) {
-    const Words on_top = bit <= 3 ? hn::ShiftLeftSame(flags, 3 - bit) : hn::ShiftRightSame(flags, bit - 3);
-    const Words codes = hn::OrAnd(entry, on_top, hn::Set(kWords, kEntrySteps == 1 ? 0x08080808 : 0x88888888));
+    constexpr int kTop = kCodeBits - 1;
+    const Words on_top = bit <= kTop ? hn::ShiftLeftSame(flags, kTop - bit) : hn::ShiftRightSame(flags, bit - kTop);
+    const Words codes =
+        hn::OrAnd(entry, on_top, hn::Set(kWords, (kEntrySteps == 1 ? 0x01010101U : 0x11111111U) << kTop));
     if constexpr (kEntrySteps == 1) {
       append_bytes<Cell>(look_up_bytes<kLevels>(codes), steps);
     } else {

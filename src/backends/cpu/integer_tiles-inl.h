@@ -23,14 +23,14 @@ auto run_of() {
     return IntegerRun<Cell, Block::kCodeBits, kWeights, kShift>();
   } else if constexpr (Block::kClass == CodeClass::kTernary) {
     return TernaryRun<Block::kBlockWeights>();
-  } else if constexpr (Block::kClass == CodeClass::kTable) {
-    constexpr ByteTable kLevels = byte_table([](int code) { return Block::level(code) - kShift; });
-    return TableRun<Cell, kWeights, kLevels>();
   } else {
-    constexpr int kFlag = 1 << (Block::kCodeBits - 1);
-    constexpr ByteTable kLevels =
-        byte_table([](int code) { return Block::level(code % kFlag + code / 8 * kFlag) - kShift; });
-    return CodebookRun<Cell, Block::kBlockWeights, typename Block::Codebook, FlagsOf<Block>, kLevels>();
+    constexpr int kBits = Block::kCodeBits;
+    constexpr ByteTable kLevels = byte_table([](int code) { return Block::level(code % (1 << kBits)) - kShift; });
+    if constexpr (Block::kClass == CodeClass::kTable) {
+      return TableRun<Cell, kWeights, kLevels>();
+    } else {
+      return CodebookRun<Cell, Block::kBlockWeights, typename Block::Codebook, FlagsOf<Block>, kBits, kLevels>();
+    }
   }
 }
 
