@@ -51,9 +51,11 @@ struct Torch {
   nb::module_ module = nb::module_::import_("torch");
   nb::object tensor = module.attr("Tensor");
   nb::object new_empty = tensor.attr("new_empty");
+  nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object is_negated = tensor.attr("is_neg");
   nb::object is_grad_enabled = module.attr("is_grad_enabled");
-  nb::object is_tracing = module.attr("jit").attr("is_tracing");
+  // PyTorch is retiring torch.jit, so a later release may lack this.
+  nb::object is_tracing = nb::getattr(nb::getattr(module, "jit", nb::none()), "is_tracing", nb::none());
   nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
   const DLPackExchangeAPI* exchange = exchange_of(tensor);
 };
@@ -120,17 +122,18 @@ View view_of_numpy(nb::handle array) {
   return view;
 }
 
-// DLPack shows the memory alone, so whatever else PyTorch knows of a tensor would be lost in silence.
 View view_of_torch(nb::handle array) {
   const Torch& torch = library<Torch>();
-  if (is_true(array.attr("requires_grad")) && is_true(torch.is_grad_enabled())) {
+  DLTensor source{};
+  if (torch.exchange->dltensor_from_py_object_no_sync(array.ptr(), &source) != 0) nb::raise_python_error();
+  const View view = view_of(source, array);
+  if (source.dtype.code == kDLInt || source.dtype.code == kDLUInt) return view;
+  // DLPack shows the memory alone, so whatever else PyTorch knows of these floats would be lost in silence.
+  if (is_true(array.attr(torch.requires_grad)) && is_true(torch.is_grad_enabled())) {
     throw Unfit{"requires a gradient, which this operation doesn't record: use torch.no_grad() or detach()"};
   }
   if (is_true(torch.is_negated(array))) throw Unfit{"is a lazily negated view: use resolve_neg()"};
-  if (is_true(torch.is_tracing())) throw Unfit{"is being traced, and torch.jit can't record this operation"};
-  DLTensor source{};
-  if (torch.exchange->dltensor_from_py_object_no_sync(array.ptr(), &source) != 0) nb::raise_python_error();
-  return view_of(source, array);
+  return view;
 }
 
 }  // namespace
@@ -171,6 +174,12 @@ nb::object allocate_bytes(size_t count, Device device) {
   const nb::module_& torch = library<Torch>().module;
   return torch.attr("empty")(count, nb::arg("dtype") = torch.attr("uint8"),
                              nb::arg("device") = to_string(device).c_str());
+}
+
+bool is_traced(nb::handle array) {
+  if (is_numpy(array)) return false;
+  const nb::object& is_tracing = library<Torch>().is_tracing;
+  return !is_tracing.is_none() && is_true(is_tracing());
 }
 
 void note_overwritten(nb::handle array) {

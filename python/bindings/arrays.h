@@ -44,6 +44,8 @@ nb::object dtype_like(nb::handle like, DataType type);
 // A NumPy array on the host, and a PyTorch tensor on a GPU.
 nb::object allocate_bytes(size_t count, Device device);
 
+// Whether torch.jit.trace is recording, which would leave Quern's work out.
+bool is_traced(nb::handle array);
 // Tells autograd that a tensor was overwritten, so that it won't use a saved one that has changed.
 void note_overwritten(nb::handle array);
 

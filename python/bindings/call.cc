@@ -65,6 +65,7 @@ Tensor Call::output(const char* name, nb::handle out, const Pattern& pattern, nb
   }
   ++result_count_;
   const View view = typed(name, result);
+  if (is_traced(result)) arguments().refuse("{} is being traced, and torch.jit can't record this", name);
   if (view.is_read_only) arguments().refuse("{} is read-only", name);
   if (wanted_.value_or(view.tensor.device) != view.tensor.device) {
     arguments().refuse("the arrays are on {}, but the call is on {}", to_string(view.tensor.device),

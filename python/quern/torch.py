@@ -98,16 +98,16 @@ class Linear(torch.nn.Module):
             self.bias = torch.nn.Parameter(values.to(device, copy=True), requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if x.dim() != 2:
-            if x.dim() == 0:
-                raise Error("Linear: x has no dimensions")
-            leading = x.shape[:-1]
-            return self.forward(x.reshape(leading.numel(), x.shape[-1])).view(*leading, self.out_features)
-        bias = self.bias
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            result: torch.Tensor = _Product.apply(self._matrix, x, bias)
-            return result
-        return matmul(self._matrix.weights, x, bias)
+        bias, shape = self.bias, x.shape
+        wants_gradient = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+        if not shape or (not wants_gradient and shape[:-2] in ((), (1,))):  # two views would double a small call's cost
+            return matmul(self._matrix.weights, x, bias)
+        tokens = x.reshape(shape[:-1].numel(), shape[-1])
+        if wants_gradient:
+            result: torch.Tensor = _Product.apply(self._matrix, tokens, bias)  # type: ignore[no-untyped-call]
+        else:
+            result = matmul(self._matrix.weights, tokens, bias)
+        return result.view(*shape[:-1], self.out_features)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """A copy of the weights, [out_features, in_features]."""
@@ -159,6 +159,4 @@ class Linear(torch.nn.Module):
         else:
             self._matrix = _Matrix(data, blocks.format, self._matrix.device)
         others = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

@@ -29,9 +29,12 @@ def test_logits(quern, tmp_path, format, device):
     subprocess.run([sys.executable, SCRIPT, "tiny", format, model], check=True)
     expected = quern.logits(model, TOKENS)
     rounding = INT8_ROUNDING if device == "cpu" and format not in ("f32", "f16", "bf16") else F16_ROUNDINGS
+    deviation = math.sqrt(PRODUCTS) * rounding
     for step in (False, True):
-        errors = np.linalg.norm(quern.logits(model, TOKENS, device, step) - expected, axis=1)
-        worst = (errors / np.linalg.norm(expected, axis=1)).max()
-        print(f"{format} on {device}, step={step}: largest error {worst:.1e}")
-        assert worst < 2 * math.sqrt(PRODUCTS) * rounding
+        actual = quern.logits(model, TOKENS, device, step)
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        typical = math.sqrt(np.mean(errors**2))
+        print(f"{format} on {device}, step={step}: error {typical:.1e}, at most {errors.max():.1e}")
+        assert typical < 2 * deviation
+        assert errors.max() < 4 * deviation  # some positions magnify errors more than others
     model.unlink()

@@ -12,6 +12,9 @@ import torch
 
 import quern
 
+# These don't read x, or give indexes, or have a float32 operand too.
+OTHER_TYPES = ["dequantize", "get_rows", "argmax", "add", "mul", "div", "gated_silu", "gated_gelu"]
+
 
 def as_double(array):
     return torch.as_tensor(array).cpu().double()
@@ -23,7 +26,7 @@ def check_calls(calls, x, device, convert):
         result = call(x, None)
         assert type(result) is type(x), name
         assert result.device == x.device, name
-        if name not in ("dequantize", "get_rows", "argmax"):
+        if name not in OTHER_TYPES:
             assert result.dtype == x.dtype, name
         wanted = as_double(expected[name](as_double(x if torch.is_tensor(x) else x.copy()).numpy(), None))
         # BF16 has 8 bits, and so have the CPU's inputs to quantized weights.

@@ -15,7 +15,7 @@ def check(actual, expected):
     torch.testing.assert_close(actual.cpu().float(), expected, rtol=2**-7, atol=2**-5)
 
 
-@pytest.mark.parametrize("leading", [(), (0,), (2, 0), (7,), (2, 1, 3, 2, 2)])
+@pytest.mark.parametrize("leading", [(), (0,), (2, 0), (7,), (1, 3), (2, 1, 3, 2, 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_equals_torch_linear(quantized, device, leading, dtype):
     (blocks, values), bias, x = quantized(5, 96), torch.randn(5), torch.randn(*leading, 96).to(dtype)
@@ -97,20 +97,25 @@ def test_a_state_of_another_kind_is_refused(quantized):
             target.load_state_dict(source.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_refusals(quantized):
     linear, x = Linear(quantized(5, 64)[0]), torch.randn(2, 64)
     for call, message in [
         (lambda: linear(x[:, :60]), "matmul: x has 60 columns, but the weights have 64"),
         (lambda: linear.to("meta"), "unknown device 'meta'"),
         (lambda: setattr(linear, "weight", torch.nn.Parameter(x)), "the weights are frozen"),
-        (lambda: torch.jit.trace(linear, x), "is being traced"),
         (lambda: Linear(quantized(2, 5, 64)[0]), "its rank must be 2"),
         (lambda: Linear(quantized(5, 64)[0], torch.ones(1)), r"bias has the shape \[1\], but must be \[5\]"),
     ]:
         with pytest.raises(quern.Error, match=message):
             call()
     assert linear(x).shape == (2, 5)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch can't trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_is_refused(quantized):
+    with pytest.raises(quern.Error, match="is being traced"):
+        torch.jit.trace(Linear(quantized(5, 64)[0]), torch.randn(2, 64))
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
