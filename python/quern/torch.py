@@ -104,7 +104,7 @@ class Linear(torch.nn.Module):
             return matmul(self._matrix.weights, x, bias)
         tokens = x.reshape(shape[:-1].numel(), shape[-1])
         if wants_gradient:
-            result: torch.Tensor = _Product.apply(self._matrix, tokens, bias)  # type: ignore[no-untyped-call]
+            result: torch.Tensor = _Product.apply(self._matrix, tokens, bias)
         else:
             result = matmul(self._matrix.weights, tokens, bias)
         return result.view(*shape[:-1], self.out_features)
