@@ -46,7 +46,10 @@ void pack(const Matrix& source, const PackedMatrix& target, const MappedFiles& f
   for (int64_t first = 0; first < tiles; first += slice) {
     const int64_t count = std::min(slice, tiles - first);
     pool.for_each(count, [&](int64_t tile, int /*thread*/) { target.pack_tile(first + tile); });
-    files.release({start_of(first), start_of(first + count)});
+    // A read maps pages on both sides of it, and so brings back some that were released.
+    constexpr size_t kReach = size_t{2} << 20;
+    const std::byte* start = start_of(first);
+    files.release({start - std::min<size_t>(start - source.data, kReach), start_of(first + count)});
   }
 }
 
@@ -91,6 +94,8 @@ Weights::Weights(const Plan& plan, const Kernels& kernels, size_t room, ThreadPo
     target->first_panel = strips.from(0, start);
     pack(source, *target, files, pool);
   }
+  // The same goes for the ends of neighbours in the file.
+  for (const Placement& placement : placements) files.release({placement.source.data, placement.source.bytes()});
 }
 
 bool Weights::all_have_places() const {
