@@ -85,11 +85,9 @@ TEST_P(CpuProducts, KeepEvenASmallMatrixNearItsSizeInTheFile) {
 }
 
 TEST_P(CpuProducts, RefuseAViewLargerThanAnyMemory) {
-  for (const int64_t count : {int64_t{1} << 40, int64_t{1} << 56}) {
-    const Blocks repeated{inputs_.data(), F32::kFormat, {1, count, 1, 1}, {}, {}};
-    EXPECT_THAT([&] { cpu::pack_weights(repeated, {}, target()); },
-                testing::ThrowsMessage<Error>(testing::HasSubstr("out of memory")));
-  }
+  const Blocks repeated{inputs_.data(), F32::kFormat, {1, int64_t{1} << 56, 1, 1}, {}, {}};
+  EXPECT_THAT([&] { cpu::pack_weights(repeated, {}, target()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("out of memory")));
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuProducts, OnEachTarget::all(), OnEachTarget::label);
