@@ -6,7 +6,7 @@ quern_library(cpu
 
     experts.cc
 
-    attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc
+    attention.cc attention_kernels.cc attention_operations.cc kv_cache.cc page_writer.cc step_attention.cc
 
     convert.cc rows/dequantize.cc rows/elementwise.cc rows/row_kernels.cc rows/row_operations.cc
 

@@ -53,11 +53,43 @@ inline void steer_key(std::span<float> key, std::span<const float> queries) {
   });
 }
 
-// Turns the first `visible` scores into weights relative to the highest, and the rest of `width` into zeros.
-HWY_INLINE SoftmaxState weigh_scores(float* scores, int visible, int width) {
-  std::fill(scores + visible, scores + width, -INFINITY);
-  Floats highest = load_floats(scores);
-  for (int i = kLanes; i < width; i += kLanes) highest = hn::Max(highest, load_floats(scores + i));
+// cap * tanh(score / cap). Near 0 the quotient cancels, and the series takes over.
+HWY_INLINE Floats capped(Floats scores, float cap) {
+  const Floats one = hn::Set(kFloats, 1);
+  const Floats x = hn::Div(scores, hn::Set(kFloats, cap));
+  const Floats square = hn::Mul(x, x);
+  const Floats terms = hn::MulAdd(square, hn::Set(kFloats, 2.0F / 15), hn::Set(kFloats, -1.0F / 3));
+  const Floats small = exp_of_negative(hn::Mul(hn::Abs(x), hn::Set(kFloats, -2)));
+  const Floats size = hn::Mul(hn::Div(hn::Sub(one, small), hn::Add(one, small)), hn::Set(kFloats, cap));
+  return hn::IfThenElse(hn::Lt(square, hn::Set(kFloats, 0x1p-6F)), hn::MulAdd(hn::Mul(scores, square), terms, scores),
+                        hn::CopySignToAbs(size, scores));
+}
+
+// Gives the scores in a query's sight their cap and terms. The others may hold anything, before and after.
+HWY_INLINE void bias_scores(float* scores, const QueryView& view, float soft_cap) {
+  const auto update = [&](const auto& updated) HWY_ATTR {
+    for (int i = view.first / kLanes * kLanes; i < view.end; i += kLanes) {
+      hn::StoreU(updated(load_floats(scores + i), i), kFloats, scores + i);
+    }
+  };
+  if (soft_cap > 0) update([&](Floats values, int /*i*/) HWY_ATTR { return capped(values, soft_cap); });
+  if (view.alibi_slope > 0) {
+    update([&](Floats values, int i) HWY_ATTR {
+      const Floats distance = hn::AbsDiff(hn::Iota(kFloats, i), hn::Set(kFloats, view.position));
+      return hn::NegMulAdd(distance, hn::Set(kFloats, view.alibi_slope), values);
+    });
+  }
+  if (view.mask != nullptr) {
+    update([&](Floats values, int i) HWY_ATTR { return hn::Add(values, load_floats(view.mask + i)); });
+  }
+}
+
+// Turns the scores in sight into weights relative to the highest, and the rest of `width` into zeros.
+HWY_INLINE SoftmaxState weigh_scores(float* scores, const QueryView& view, int width) {
+  std::fill(scores, scores + view.first, -INFINITY);
+  std::fill(scores + view.end, scores + width, -INFINITY);
+  Floats highest = hn::Set(kFloats, SoftmaxState().highest);
+  for (int i = 0; i < width; i += kLanes) highest = hn::Max(highest, load_floats(scores + i));
   highest = hn::MaxOfLanes(kFloats, highest);
   Floats total = hn::Zero(kFloats);
   for (int i = 0; i < width; i += kLanes) {
@@ -68,52 +100,110 @@ HWY_INLINE SoftmaxState weigh_scores(float* scores, int visible, int width) {
   return {hn::GetLane(highest), hn::ReduceSum(kFloats, total)};
 }
 
-// Shares `size` halves from `start` in each of the pages among the streams.
-HWY_INLINE Lookahead look_at(std::span<const Half* const> pages, size_t start, size_t size) {
+// Shares `size` bytes from `start` in each of the pages among the streams.
+HWY_INLINE Lookahead look_at(std::span<const std::byte* const> pages, size_t start, size_t size) {
   Lookahead lookahead{};
   for (size_t stream = 0; stream < Lookahead::kStreams; ++stream) {
     const size_t offset = stream * pages.size() * size / Lookahead::kStreams;
-    lookahead.streams[stream] = reinterpret_cast<const std::byte*>(pages[offset / size] + start + offset % size);
+    lookahead.streams[stream] = pages[offset / size] + start + offset % size;
   }
   return lookahead;
 }
 
+// A product with part of a page, whose first row is `first_row` of `matrix`.
+struct PageProduct {
+  FloatProduct<Half> product;  // all but where its right side is
+  const std::byte* matrix;
+  int first_row;
+};
+
+// scales(row, column) gives those of a vector of a quantized matrix. Its rows are expanded a few at a time.
+template <class Scales>
+HWY_INLINE void multiply_page(const SegmentAttention& attention, const PageProduct& page, const Scales& scales) {
+  FloatProduct<Half> whole = page.product;
+  const ptrdiff_t stride = whole.right.stride;
+  if (attention.layout.type == CacheType::kF16) {
+    whole.right.data = reinterpret_cast<const Half*>(page.matrix) + page.first_row * stride;
+    return multiply_floats(whole);
+  }
+  const Strided<const int8_t> codes{reinterpret_cast<const int8_t*>(page.matrix), stride};
+  const Strided<float> expanded{attention.expanded, stride};
+  for (int done = 0; done < whole.depth; done += SegmentAttention::kExpandedRows) {
+    const int depth = std::min(whole.depth - done, SegmentAttention::kExpandedRows);
+    for (int i = 0, row = page.first_row + done; i < depth; ++i, ++row) {
+      for (int column = 0; column < whole.vectors * kLanes; column += kLanes) {
+        const Ints levels = hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<int8_t, Tag<float>>(), codes.row(row) + column));
+        hn::StoreU(hn::Mul(hn::ConvertTo(kFloats, levels), scales(row, column)), kFloats, expanded.row(i) + column);
+      }
+      for (int line = 0; line < stride; line += Lookahead::kStreams * 64) {
+        hwy::Prefetch(whole.lookahead->streams[i % Lookahead::kStreams] + (i * stride + line) / Lookahead::kStreams);
+      }
+    }
+    whole.lookahead->pass(depth * stride);
+    const auto* near = reinterpret_cast<const std::byte*>(expanded.data);
+    Lookahead nothing{{near, near, near, near}};
+    multiply_floats<float>({.left = whole.left.from(0, done),
+                            .right = {expanded.data, stride},
+                            .vector_stride = kLanes,
+                            .sums = whole.sums,
+                            .rows = whole.rows,
+                            .depth = depth,
+                            .vectors = whole.vectors,
+                            .lookahead = &nothing});
+  }
+}
+
 inline void attend(const SegmentAttention& attention) {
   const HeadPage layout = attention.layout;
-  const int queries = static_cast<int>(attention.visible.size());
-  const int positions = attention.visible.back();
-  const int width = round_up(positions, kMaxLanes);
+  const int queries = static_cast<int>(attention.views.size());
+  const int width = round_up(attention.end, kMaxLanes);
   const int pages = static_cast<int>(attention.pages.size());
   const Strided<float> scores{attention.scores, kSegmentTokens};
-  Lookahead values = look_at(attention.pages, layout.values_start(), layout.size() - layout.values_start());
+  Lookahead values = look_at(attention.pages, layout.values_start(), layout.bytes() - layout.values_start());
   Lookahead next_keys = look_at(attention.next_pages, 0, layout.values_start());
+  const auto scales_at = [&](int page, size_t start) {
+    return Strided<const Half>{reinterpret_cast<const Half*>(attention.pages[page] + start), kPageTokens};
+  };
 
   for (int query = 0; query < queries; ++query) std::fill_n(scores.row(query), width, 0.0F);
   for (int page = 0; page < pages; ++page) {
     const int start = page * kPageTokens;
-    multiply_floats<Half>({.left = {attention.queries, layout.head_size},
-                           .right = {attention.pages[page], kPageTokens},
-                           .vector_stride = kLanes,
-                           .sums = scores.from(0, start),
-                           .rows = queries,
-                           .depth = layout.head_size,
-                           .vectors = std::min(width - start, kPageTokens) / int{kLanes},
-                           .lookahead = &values});
+    const FloatProduct<Half> product{.left = {attention.queries, layout.head_size},
+                                     .right = {nullptr, kPageTokens},
+                                     .vector_stride = kLanes,
+                                     .sums = scores.from(0, start),
+                                     .rows = queries,
+                                     .depth = layout.head_size,
+                                     .vectors = std::min(width - start, kPageTokens) / int{kLanes},
+                                     .lookahead = &values};
+    const Strided<const Half> scales = scales_at(page, layout.key_scales_start());
+    multiply_page(attention, {product, attention.pages[page], 0}, [&](unsigned element, int position) HWY_ATTR {
+      return load_floats(scales.row(element / Q8_0::kBlockWeights) + position);
+    });
   }
   for (int query = 0; query < queries; ++query) {
-    attention.states[query] = weigh_scores(scores.row(query), attention.visible[query], width);
+    bias_scores(scores.row(query), attention.views[query], attention.soft_cap);
+    attention.states[query] = weigh_scores(scores.row(query), attention.views[query], width);
   }
   std::fill_n(attention.sums, queries * layout.value_stride(), 0.0F);
   for (int page = 0; page < pages; ++page) {
-    const int start = page * kPageTokens;
-    multiply_floats<Half>({.left = {attention.scores + start, kSegmentTokens},
-                           .right = {attention.pages[page] + layout.values_start(), layout.value_stride()},
-                           .vector_stride = kLanes,
-                           .sums = {attention.sums, layout.value_stride()},
-                           .rows = queries,
-                           .depth = std::min(positions - start, kPageTokens),
-                           .vectors = layout.value_stride() / int{kLanes},
-                           .lookahead = &next_keys});
+    const int start = page * kPageTokens, first = std::max(attention.first, start);
+    const FloatProduct<Half> product{.left = {attention.scores + first, kSegmentTokens},
+                                     .right = {nullptr, layout.value_stride()},
+                                     .vector_stride = kLanes,
+                                     .sums = {attention.sums, layout.value_stride()},
+                                     .rows = queries,
+                                     .depth = std::min(attention.end, start + kPageTokens) - first,
+                                     .vectors = layout.value_stride() / int{kLanes},
+                                     .lookahead = &next_keys};
+    float scales[kMostScaledBlocks][kPageTokens];
+    for (int block = 0; block < layout.scaled_blocks(); ++block) {
+      const Half* halves = scales_at(page, layout.value_scales_start()).row(block);
+      for (int i = 0; i < kPageTokens; i += kLanes) hn::StoreU(load_floats(halves + i), kFloats, scales[block] + i);
+    }
+    multiply_page(attention, {product, attention.pages[page] + layout.values_start(), first - start},
+                  [&](int position, unsigned element)
+                      HWY_ATTR { return hn::Set(kFloats, scales[element / Q8_0::kBlockWeights][position]); });
   }
 }
 

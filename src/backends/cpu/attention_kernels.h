@@ -1,41 +1,44 @@
 // The kernels of attention, as one table for each instruction set. They run on the calling thread and don't allocate.
 #pragma once
 
+#include <limits>
 #include <span>
 
-#include "backends/cpu/layout.h"
+#include "backends/cpu/head_page.h"
 #include "backends/cpu/targets.h"
-#include "backends/executor.h"
 
 namespace quern::cpu {
-
-// One head's part of a page of the KV cache: keys as [element][position], then values as [position][element].
-struct HeadPage {
-  int head_size;
-
-  [[nodiscard]] int value_stride() const { return round_up(head_size, kMaxLanes); }
-  [[nodiscard]] size_t values_start() const { return static_cast<size_t>(head_size) * kPageTokens; }
-  [[nodiscard]] size_t size() const { return values_start() + static_cast<size_t>(value_stride()) * kPageTokens; }
-};
 
 // Attention takes the context in segments that start at multiples of this, and merges their results in order.
 constexpr int kSegmentTokens = 4 * kPageTokens;
 
 // What turns a weighted sum of values into a softmax average: the highest score, and the weights' total.
 struct SoftmaxState {
-  float highest;
-  float total;
+  float highest = std::numeric_limits<float>::lowest();  // finite, so that seeing nothing makes no NaN
+  float total = 0;
+};
+
+// How a query sees a segment. Positions count from the start of the segment's first page.
+struct QueryView {
+  int first, end;  // which may be equal
+  float position, alibi_slope;
+  const float* mask;  // terms from position 0 on, of which those in sight are set; or null
 };
 
 // The attention of some queries to one segment of one head's cache.
 struct SegmentAttention {
+  static constexpr int kExpandedRows = Q8_0::kBlockWeights;
+
   HeadPage layout;
-  std::span<const Half* const> pages;
-  std::span<const Half* const> next_pages;  // at least one, likely to be attended to next
-  const float* queries;                     // [query][element], already scaled
-  std::span<const int> visible;  // how many of the segment's positions each query sees: at least 1, never falling
-  float* scores;                 // scratch, [query][kSegmentTokens]
-  float* sums;                   // [query][value_stride]
+  std::span<const std::byte* const> pages;       // at least one
+  std::span<const std::byte* const> next_pages;  // the same, likely to be attended to next
+  int first, end;                                // what any query sees, and so the cache has
+  const float* queries;                          // [query][element], already scaled
+  std::span<const QueryView> views;
+  float soft_cap;
+  float* scores;    // scratch, [query][kSegmentTokens]
+  float* expanded;  // scratch for Q8_0, with kExpandedRows rows of keys or of values
+  float* sums;      // [query][value_stride]
   SoftmaxState* states;
 };
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "backends/cpu/attention.h"
 #include "backends/cpu/experts.h"
 #include "backends/cpu/projector.h"
+#include "backends/cpu/step_attention.h"
 #include "backends/cpu/thread_count.h"
 #include "backends/host_sampler.h"
 
@@ -129,7 +129,7 @@ class CpuExecutor final : public Executor {
   Weights weights_;
   Projector projector_;
   Experts experts_;
-  Attention attention_;
+  StepAttention attention_;
 
   // The tokens still in the step, and their rows of the residual stream.
   std::vector<TokenPlace> tokens_;

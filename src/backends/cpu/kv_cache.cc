@@ -6,14 +6,14 @@ KvCache::KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool)
     : kernels_(attention_kernels_for(target)),
       row_kernels_(row_kernels_for(target)),
       pool_(pool),
-      key_halves_(pool.threads()) {
+      writers_(pool.threads(), PageWriter(target)) {
   for (const Step& step : plan.steps) {
     if (const auto* attention = std::get_if<AttentionStep>(&step)) {
-      step_starts_[attention] = page_size_;
-      page_size_ += attention->kv_heads * HeadPage{attention->head_size}.size();
+      step_starts_[attention] = page_bytes_;
+      page_bytes_ += attention->kv_heads * HeadPage{attention->head_size}.bytes();
     }
   }
-  memory_.reserve<Half>(pages * page_size_);
+  memory_.reserve<std::byte>(pages * page_bytes_);
 }
 
 void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys,
@@ -31,17 +31,12 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
     };
     for (int head = 0; head < step.heads; ++head) prepare(step.query_norm, queries[token] + head * size);
 
-    const int slot = place.position % kPageTokens;
-    auto* halves = key_halves_[thread].reserve<Half>(layout.value_stride());
     for (int head = 0; head < step.kv_heads; ++head) {
       float* key = keys[token] + head * size;
       prepare(step.key_norm, key);
       kernels_.steer_key({key, size}, {queries[token] + head * group_size, group_size});
-      kernels_.to_halves({key, size}, halves);
-      Half* target = page(step, head, place);
-      for (size_t i = 0; i < size; ++i) target[i * kPageTokens + slot] = halves[i];
-      kernels_.to_halves({values[token] + head * size, size},
-                         target + layout.values_start() + slot * layout.value_stride());
+      writers_[thread].write(layout, page(step, head, place), place.position, {key, size},
+                             {values[token] + head * size, size});
     }
   });
 }

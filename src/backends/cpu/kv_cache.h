@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "backends/cpu/attention_kernels.h"
+#include "backends/cpu/page_writer.h"
 #include "backends/cpu/rows.h"
 #include "backends/cpu/rows/row_kernels.h"
 #include "backends/cpu/thread_pool.h"
@@ -22,9 +22,9 @@ class KvCache {
   void append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys, Rows values);
 
   // The page that holds a sequence's position.
-  [[nodiscard]] Half* page(const AttentionStep& step, int head, TokenPlace place) const {
-    return memory_.data<Half>() + place.sequence->pages[place.position / kPageTokens] * page_size_ +
-           step_starts_.at(&step) + head * HeadPage{step.head_size}.size();
+  [[nodiscard]] std::byte* page(const AttentionStep& step, int head, TokenPlace place) const {
+    return memory_.data<std::byte>() + place.sequence->pages[place.position / kPageTokens] * page_bytes_ +
+           step_starts_.at(&step) + head * HeadPage{step.head_size}.bytes();
   }
 
  private:
@@ -41,10 +41,10 @@ class KvCache {
   const RowKernels& row_kernels_;
   ThreadPool& pool_;
   std::map<const AttentionStep*, size_t> step_starts_;
-  size_t page_size_ = 0;
+  size_t page_bytes_ = 0;
   Buffer memory_;
   std::vector<Rotation> rotations_;  // for each token of a step
-  std::vector<Buffer> key_halves_;   // for each thread
+  std::vector<PageWriter> writers_;  // for each thread
 };
 
 }  // namespace quern::cpu
