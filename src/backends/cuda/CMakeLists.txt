@@ -5,6 +5,8 @@ quern_library(cuda
     products/sort_by_expert.cu products/wide_caller.cu products/wide_product.cu tiles/pack.cu
 
     attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
+    attention/wide_attention.cu attention/call_units.cu attention/few_queries.cu attention/many_queries.cu
+    attention/store_kv.cu
 
     launch.cc sampler.cu
     rows/dequantize.cu rows/elementwise.cu rows/rope.cu rows/row_operations.cc rows/top_k.cu rows/whole_rows.cu

@@ -96,7 +96,7 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
                                                             index / kRelayBuffers + 1, Relay::kTagMask};
     if (stage.is_attention) {
       share_out_attention(stage, blocks);
-      arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage));
+      arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage.attention, blocks));
     } else {
       stage.most_tiles = divide_up(stage.product.matrix.row_tiles, blocks);
       matrices_.push_back(stage.product.matrix);

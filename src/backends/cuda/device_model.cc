@@ -54,16 +54,14 @@ class ModelBuilder {
   void add(const AttentionStep& step) {
     add_normed(step.norm, {&step.query, &step.key, &step.value}, Epilogue::kStore);
     const PackedMatrix heads = model_.stages.back().product.matrix;
-    const int padded_head_size = step.head_size <= 64 ? 64 : kMaxHeadSize;
-    const size_t cache_elements = static_cast<size_t>(kv_pages_) * step.kv_heads * 2 * kPageTokens * padded_head_size;
     const Attention attention{
-        .cache = arena_.zeros<half>(cache_elements),
+        .cache = arena_.zeros<std::byte>(kv_pages_ * cache_page_bytes(CacheType::kF16, step.kv_heads, step.head_size)),
         .query_norm = upload(step.query_norm),
         .key_norm = upload(step.key_norm),
         .heads = step.heads,
         .kv_heads = step.kv_heads,
         .head_size = step.head_size,
-        .padded_head_size = padded_head_size,
+        .padded_head_size = padded_head_size(step.head_size),
         .key_start = heads.parts[1].first_row_tile * kTileRows,
         .value_start = heads.parts[2].first_row_tile * kTileRows,
         .rope_start = find_or_add(step.rope),

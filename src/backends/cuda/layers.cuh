@@ -76,8 +76,9 @@ __device__ inline float2 rotation_at(double position, double frequency) {
   return rotation;
 }
 
+// Which products are fused isn't left to the compiler, since all kernels must agree.
 __device__ inline float2 rotated(float2 pair, float2 rotation) {
-  return {pair.x * rotation.x - pair.y * rotation.y, pair.x * rotation.y + pair.y * rotation.x};
+  return {fmaf(pair.x, rotation.x, -pair.y * rotation.y), fmaf(pair.x, rotation.y, pair.y * rotation.x)};
 }
 
 }  // namespace quern::cuda

@@ -48,13 +48,24 @@ __device__ __forceinline__ void group_mma(float (&sums)[kSums], const uint32_t (
   (std::make_integer_sequence<int, kSums>{});
 }
 
-// The same with `a` in shared memory, and 128 columns.
-__device__ __forceinline__ void group_mma(float (&sums)[64], uint64_t a, uint64_t b, bool accumulate) {
+template <Major kMajor>
+__device__ __forceinline__ void group_mma(float (&sums)[128], const uint32_t (&a)[4], uint64_t b) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    wgmma::MMA_64x128x16_F32F16F16_SS<Major::K, Major::K>::fma(a, b, sums[kIndex]...,
-                                                               static_cast<wgmma::ScaleOut>(accumulate));
+    wgmma::MMA_64x256x16_F32F16F16_RS<Major::K, kMajor>::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...);
   }
-  (std::make_integer_sequence<int, 64>{});
+  (std::make_integer_sequence<int, 128>{});
+}
+
+// The same with `a` in shared memory.
+template <int kSums>
+__device__ __forceinline__ void group_mma(float (&sums)[kSums], uint64_t a, uint64_t b, bool accumulate) {
+  static_assert(kSums == 32 || kSums == 64);
+  using Operation = std::conditional_t<kSums == 32, wgmma::MMA_64x64x16_F32F16F16_SS<Major::K, Major::K>,
+                                       wgmma::MMA_64x128x16_F32F16F16_SS<Major::K, Major::K>>;
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Operation::fma(a, b, sums[kIndex]..., static_cast<wgmma::ScaleOut>(accumulate));
+  }
+  (std::make_integer_sequence<int, kSums>{});
 }
 
 // Keeps the compiler from moving work on these registers across the start or the end of a multiply.

@@ -1,7 +1,7 @@
 // An attention step of a plan, as the kernels see it.
 #pragma once
 
-#include <cuda_fp16.h>
+#include "backends/cuda/attention/cache_layout.h"
 
 namespace quern::cuda {
 
@@ -14,7 +14,7 @@ struct HeadNorm {
 };
 
 struct Attention {
-  half* cache;  // laid out by cache_row() in heads.cuh
+  std::byte* cache;  // of F16
   HeadNorm query_norm, key_norm;
   int heads, kv_heads, head_size;
   int padded_head_size;         // 64 or 128

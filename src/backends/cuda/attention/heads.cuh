@@ -1,21 +1,13 @@
-// Queries, keys and values on their way into attention, and the layout of the KV cache.
+// A stage's queries, keys and values on their way into attention.
 #pragma once
 
+#include "backends/cuda/attention/cache.cuh"
+#include "backends/cuda/attention/score_rules.cuh"
 #include "backends/cuda/layers.cuh"
 
 namespace quern::cuda {
 
-enum class HeadKind { kQuery, kKey, kValue };
-
-// A page holds each head's keys, then its values, as 8 x 8 blocks: the form that wgmma reads from shared memory.
-// So a row's runs of 8 elements are this many elements apart.
-constexpr int kCacheRunStride = 64;
-
-template <int kHeadSize>
-__device__ half* cache_row(const Attention& attention, int page, int kv_head, HeadKind kind, int row) {
-  const size_t matrix = (static_cast<size_t>(page) * attention.kv_heads + kv_head) * 2 + (kind == HeadKind::kValue);
-  return attention.cache + (matrix * kPageTokens + row / 8 * 8) * kHeadSize + row % 8 * 8;
-}
+__device__ inline ScoreRules rules_of(const Attention& attention) { return {.log2_scale = attention.log2_scale}; }
 
 // Calls visit(size) with the padded head size, usable as a template argument.
 #pragma nv_exec_check_disable
@@ -66,7 +58,9 @@ class Head {
     float factor = 1;
     if (has_norm_) {
       float squares = 0;
-      for (const float2 v : values_) squares += v.x * v.x + v.y * v.y;
+#pragma unroll
+      for (int i = 0; i < kLanePairs; ++i)
+        squares = fmaf(values_[i].x, values_[i].x, fmaf(values_[i].y, values_[i].y, squares));
       factor = inverse_deviation(lanes_sum(squares), attention_.head_size, DeviceNorm{.epsilon = norm_.epsilon});
     }
 #pragma unroll
@@ -76,11 +70,15 @@ class Head {
     }
   }
 
-  __device__ void store(half* row, int run_stride = 8) const {
+  __device__ void store(half* row) const {
 #pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) {
-      *reinterpret_cast<half2*>(row + pair(i) / 4 * run_stride + pair(i) % 4 * 2) = __float22half2_rn(values_[i]);
-    }
+    for (int i = 0; i < kLanePairs; ++i) reinterpret_cast<half2*>(row)[pair(i)] = __float22half2_rn(values_[i]);
+  }
+
+  __device__ void store(std::byte* matrix, int position) const {
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i)
+      CacheLayout<kHeadSize>::template store<2>(matrix, position, 2 * pair(i), {values_[i].x, values_[i].y});
   }
 
  private:

@@ -12,6 +12,7 @@ template <int kHeadSize>
 __global__ void __launch_bounds__(kThreads)
     prepare_token_heads(const __grid_constant__ Attention attention, const Batch batch, const float* input, int stride,
                         half* queries) {
+  using Layout = CacheLayout<kHeadSize>;
   const int token = blockIdx.x;
   const TokenSlot slot = batch.slots[token];
   const int page = batch.pages[slot.first_page + slot.position / kPageTokens], row = slot.position % kPageTokens;
@@ -25,13 +26,13 @@ __global__ void __launch_bounds__(kThreads)
       head.store(queries + (static_cast<size_t>(token) * attention.heads + index) * kHeadSize);
       continue;
     }
-    head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, row), kCacheRunStride);
+    std::byte* const matrix =
+        Layout::keys(attention.cache, attention.kv_heads, page, kv_index / 2) + Layout::offset_of(kind);
+    head.store(matrix, row);
     if (kind != HeadKind::kValue || !slot.is_last) continue;
     // Attention multiplies the rest of the page by zero, which wouldn't cancel a NaN that its last user left.
     head.load([](int) { return 0.F; });
-    for (int unused = row + 1; unused < kPageTokens; ++unused) {
-      head.store(cache_row<kHeadSize>(attention, page, kv_index / 2, kind, unused), kCacheRunStride);
-    }
+    for (int unused = row + 1; unused < kPageTokens; ++unused) head.store(matrix, unused);
   }
 }
 
