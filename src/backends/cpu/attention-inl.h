@@ -117,7 +117,8 @@ struct PageProduct {
   int first_row;
 };
 
-// scales(row, column) gives those of a vector of a quantized matrix. Its rows are expanded a few at a time.
+// A quantized matrix is expanded a few rows at a time. scales(first, column, i) gives those of a vector of row first +
+// i.
 template <class Scales>
 HWY_INLINE void multiply_page(const SegmentAttention& attention, const PageProduct& page, const Scales& scales) {
   FloatProduct<Half> whole = page.product;
@@ -130,14 +131,16 @@ HWY_INLINE void multiply_page(const SegmentAttention& attention, const PageProdu
   const Strided<float> expanded{attention.expanded, stride};
   for (int done = 0; done < whole.depth; done += SegmentAttention::kExpandedRows) {
     const int depth = std::min(whole.depth - done, SegmentAttention::kExpandedRows);
-    for (int i = 0, row = page.first_row + done; i < depth; ++i, ++row) {
-      for (int column = 0; column < whole.vectors * kLanes; column += kLanes) {
-        const Ints levels = hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<int8_t, Tag<float>>(), codes.row(row) + column));
-        hn::StoreU(hn::Mul(hn::ConvertTo(kFloats, levels), scales(row, column)), kFloats, expanded.row(i) + column);
+    const int first = page.first_row + done;
+    for (int column = 0; column < whole.vectors * kLanes; column += kLanes) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < depth; ++i) {
+        const auto levels = hn::LoadU(hn::Rebind<int8_t, Tag<float>>(), codes.row(first + i) + column);
+        hn::StoreU(hn::Mul(hn::ConvertTo(kFloats, hn::PromoteTo(kInts, levels)), scales(first, column, i)), kFloats,
+                   expanded.row(i) + column);
       }
-      for (int line = 0; line < stride; line += Lookahead::kStreams * 64) {
-        hwy::Prefetch(whole.lookahead->streams[i % Lookahead::kStreams] + (i * stride + line) / Lookahead::kStreams);
-      }
+      constexpr size_t kShare = SegmentAttention::kExpandedRows * kLanes / Lookahead::kStreams;
+      for (const std::byte* stream : whole.lookahead->streams) prefetch<kShare>(stream + column / kLanes * kShare);
     }
     whole.lookahead->pass(depth * stride);
     const auto* near = reinterpret_cast<const std::byte*>(expanded.data);
@@ -161,8 +164,12 @@ inline void attend(const SegmentAttention& attention) {
   const Strided<float> scores{attention.scores, kSegmentTokens};
   Lookahead values = look_at(attention.pages, layout.values_start(), layout.bytes() - layout.values_start());
   Lookahead next_keys = look_at(attention.next_pages, 0, layout.values_start());
-  const auto scales_at = [&](int page, size_t start) {
-    return Strided<const Half>{reinterpret_cast<const Half*>(attention.pages[page] + start), kPageTokens};
+  float scales[kMostScaledBlocks][kPageTokens];
+  const auto read_scales = [&](const std::byte* start) HWY_ATTR {
+    for (int block = 0; block < layout.scaled_blocks(); ++block) {
+      const Half* halves = reinterpret_cast<const Half*>(start) + block * kPageTokens;
+      for (int i = 0; i < kPageTokens; i += kLanes) hn::StoreU(load_floats(halves + i), kFloats, scales[block] + i);
+    }
   };
 
   for (int query = 0; query < queries; ++query) std::fill_n(scores.row(query), width, 0.0F);
@@ -176,10 +183,10 @@ inline void attend(const SegmentAttention& attention) {
                                      .depth = layout.head_size,
                                      .vectors = std::min(width - start, kPageTokens) / int{kLanes},
                                      .lookahead = &values};
-    const Strided<const Half> scales = scales_at(page, layout.key_scales_start());
-    multiply_page(attention, {product, attention.pages[page], 0}, [&](unsigned element, int position) HWY_ATTR {
-      return load_floats(scales.row(element / Q8_0::kBlockWeights) + position);
-    });
+    read_scales(attention.pages[page] + layout.key_scales_start());
+    multiply_page(attention, {product, attention.pages[page], 0},
+                  [&](size_t element, size_t position, size_t /*row*/)
+                      HWY_ATTR { return load_floats(&scales[element / Q8_0::kBlockWeights][position]); });
   }
   for (int query = 0; query < queries; ++query) {
     bias_scores(scores.row(query), attention.views[query], attention.soft_cap);
@@ -196,14 +203,10 @@ inline void attend(const SegmentAttention& attention) {
                                      .depth = std::min(attention.end, start + kPageTokens) - first,
                                      .vectors = layout.value_stride() / int{kLanes},
                                      .lookahead = &next_keys};
-    float scales[kMostScaledBlocks][kPageTokens];
-    for (int block = 0; block < layout.scaled_blocks(); ++block) {
-      const Half* halves = scales_at(page, layout.value_scales_start()).row(block);
-      for (int i = 0; i < kPageTokens; i += kLanes) hn::StoreU(load_floats(halves + i), kFloats, scales[block] + i);
-    }
+    read_scales(attention.pages[page] + layout.value_scales_start());
     multiply_page(attention, {product, attention.pages[page] + layout.values_start(), first - start},
-                  [&](int position, unsigned element)
-                      HWY_ATTR { return hn::Set(kFloats, scales[element / Q8_0::kBlockWeights][position]); });
+                  [&](size_t position, size_t element, size_t row)
+                      HWY_ATTR { return hn::Set(kFloats, scales[element / Q8_0::kBlockWeights][position + row]); });
   }
 }
 
