@@ -4,7 +4,7 @@
     bench/compare.py PATH/TO/llama-bench 8b.gguf --device cuda --prefill 512 4096 --depth 0 8192
 
 Each figure is the median of the repetitions. llama.cpp runs with flash attention and, for prefill, at its best
-micro-batch size.
+micro-batch size. Rows of several sequences need llama-batched-bench beside llama-bench.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 GB = 1e9
+BATCH_PROMPT = 128  # for each of several sequences
 MICRO_BATCHES = {"cpu": [128, 512], "cuda": [512, 1024, 2048, 4096]}
 
 
@@ -29,20 +30,23 @@ class Work:
     prompt: int = 0
     generate: int = 0
     depth: int = 0
+    batch: int = 1
 
     def __str__(self) -> str:
         if self.prompt:
             return f"prefill {self.prompt:,}"
+        if self.batch > 1:
+            return f"decode {self.generate:,}, {self.batch} sequences"
         return f"decode {self.generate:,}" + (f" at depth {self.depth:,}" if self.depth else "")
 
 
-def run_json(program: Path, arguments: Iterable[object], options: dict[str, object]) -> Any:  # noqa: ANN401
+def run(program: Path, arguments: Iterable[object], options: dict[str, object]) -> str:
     command = [str(word) for word in (program, *arguments, *(word for pair in options.items() for word in pair))]
     print(shlex.join(command), file=sys.stderr)
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         sys.exit(f"{result.stderr}{program} exited with {result.returncode}")
-    return json.loads(result.stdout)
+    return result.stdout
 
 
 def commas(values: Iterable[int]) -> str:
@@ -57,48 +61,71 @@ def run_quern(args: argparse.Namespace, model: Path, work: Work, threads: int) -
         "--prompt": work.prompt,
         "--generate": work.generate,
         "--depth": work.depth,
+        "--batch": work.batch,
     }
-    return dict(run_json(args.quern, ["bench", model, "--json"], options))
+    return dict(json.loads(run(args.quern, ["bench", model, "--json"], options)))
 
 
-def run_peer(args: argparse.Namespace, model: Path) -> list[dict[str, Any]]:
-    """One launch for all decodes and one for all prefills, since llama-bench crosses the lists that it is given."""
-    on_gpu = args.device == "cuda"
-    common: dict[str, object] = {"-m": model, "-o": "json", "-fa": 1, "-r": args.repeat}
+@dataclass(frozen=True)
+class PeerResult:
+    work: Work
+    rate: float
+    threads: int
+    micro_batch: int
+
+
+def peer_options(args: argparse.Namespace, model: Path) -> dict[str, object]:
+    options: dict[str, object] = {"-m": model, "-fa": 1}
     if args.threads:
-        common["-t"] = args.threads
+        options["-t"] = args.threads
     # A GPU build that is told to offload no layers would still send large products to the GPU.
-    common |= {"-ngl": 999, "-dev": "CUDA0"} if on_gpu else {"-ngl": 0, "-dev": "none"}
-    tests = []
+    return options | ({"-ngl": 999, "-dev": "CUDA0"} if args.device == "cuda" else {"-ngl": 0, "-dev": "none"})
+
+
+def run_peer(args: argparse.Namespace, model: Path) -> Iterator[PeerResult]:
+    """One launch for all decodes and one for all prefills, since llama-bench crosses the lists that it is given."""
+    launches: list[dict[str, object]] = []
     if args.decode:
-        tests += run_json(args.peer, [], common | {"-p": 0, "-n": args.decode, "-d": commas(args.depth)})
+        launches.append({"-p": 0, "-n": args.decode, "-d": commas(args.depth)})
     if args.prefill:
         sizes = [min(size, max(args.prefill)) for size in args.micro_batch or MICRO_BATCHES[args.device]]
-        tests += run_json(
-            args.peer, [], common | {"-p": commas(args.prefill), "-n": 0, "-b": max(sizes), "-ub": commas(sizes)}
-        )
-    return tests
+        launches.append({"-p": commas(args.prefill), "-n": 0, "-b": max(sizes), "-ub": commas(sizes)})
+    for options in launches:
+        for test in json.loads(run(args.peer, ["-o", "json", "-r", args.repeat], peer_options(args, model) | options)):
+            work = Work(test["n_prompt"], test["n_gen"], test["n_depth"])
+            yield PeerResult(work, statistics.median(test["samples_ts"]), test["n_threads"], test["n_ubatch"])
 
 
-def peer_rate(test: dict[str, Any]) -> float:
-    return float(statistics.median(test["samples_ts"]))
+def run_batched_peer(args: argparse.Namespace, model: Path, work: Work) -> PeerResult:
+    options: dict[str, object] = {
+        "-npp": work.depth,
+        "-ntg": work.generate,
+        "-npl": ",".join([str(work.batch)] * args.repeat),
+        "-c": work.batch * (work.depth + work.generate),
+    }
+    program = args.peer.with_name("llama-batched-bench")
+    output = run(program, ["--output-format", "jsonl"], peer_options(args, model) | options)
+    tests = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    rate = statistics.median(test["speed_tg"] for test in tests)
+    return PeerResult(work, rate, tests[0]["n_threads"], tests[0]["n_ubatch"])
 
 
 def rows(args: argparse.Namespace, model: Path) -> Iterator[dict[str, str]]:
     works = [Work(generate=args.decode, depth=depth) for depth in args.depth if args.decode]
     works += [Work(prompt=prompt) for prompt in args.prefill]
-    peer_tests = run_peer(args, model)
-    for work in works:
-        peer = max((t for t in peer_tests if Work(t["n_prompt"], t["n_gen"], t["n_depth"]) == work), key=peer_rate)
-        report = run_quern(args, model, work, peer["n_threads"])
+    batches = [Work(generate=args.decode, depth=BATCH_PROMPT, batch=batch) for batch in args.batch]
+    results = [*run_peer(args, model), *(run_batched_peer(args, model, work) for work in batches)]
+    for work in works + batches:
+        peer = max((result for result in results if result.work == work), key=lambda result: result.rate)
+        report = run_quern(args, model, work, peer.threads)
         rate = report["prefill_tokens_per_s" if work.prompt else "decode_tokens_per_s"]
         row = {
             "Model": model.stem,
             "Work": str(work),
             "Quern (tokens/s)": f"{rate:,.1f}",
-            "llama.cpp (tokens/s)": f"{peer_rate(peer):,.1f}",
-            "Ratio": f"{rate / peer_rate(peer):.2f}",
-            "llama.cpp's micro-batch": f"{min(peer['n_ubatch'], work.prompt):,}" if work.prompt else "",
+            "llama.cpp (tokens/s)": f"{peer.rate:,.1f}",
+            "Ratio": f"{rate / peer.rate:.2f}",
+            "llama.cpp's micro-batch": f"{min(peer.micro_batch, work.prompt):,}" if work.prompt else "",
         }
         if args.device == "cuda":
             allowed = 1.05 * model.stat().st_size + report["kv_cache_bytes"] + GB
@@ -120,6 +147,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=MICRO_BATCHES, default="cpu")
     add("--decode", type=int, default=128, help="tokens to decode, or 0 for no decode rows (default: %(default)s)")
     add("--depth", type=int, nargs="+", default=[0], help="tokens in the cache, for each decode row (default: 0)")
+    add(
+        "--batch",
+        type=int,
+        nargs="+",
+        default=[],
+        help=f"sequences to decode together, after {BATCH_PROMPT} tokens each",
+    )
     add("--prefill", type=int, nargs="*", default=[512], help="tokens, for each prefill row (default: 512)")
     add("--micro-batch", type=int, nargs="+", help=f"sizes for llama.cpp to try (default: {MICRO_BATCHES})")
     add("--threads", type=int, default=0, help="for both (default: as many as llama-bench picks)")
@@ -128,8 +162,10 @@ def parse_arguments() -> argparse.Namespace:
     for path in (args.peer, args.quern, *args.models):
         if not path.is_file():
             parser.error(f"{path} is not a file")
-    if min([args.repeat, *args.prefill]) < 1 or min(args.threads, args.decode, *args.depth) < 0:
+    if min([args.repeat, *args.prefill, *args.batch]) < 1 or min(args.threads, args.decode, *args.depth) < 0:
         parser.error("a count is too small")
+    if args.batch and (min(args.batch) == 1 or not args.decode):
+        parser.error("--batch needs several sequences, and tokens to decode")
     args.peer, args.quern = args.peer.absolute(), args.quern.absolute()  # a bare name would be looked up in PATH
     return args
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
-#include <type_traits>
 
 #include "quern/device.h"
 #include "quern/format.h"
@@ -48,8 +48,8 @@ struct BasicTensor {
   Device device;
   Extents strides = shape.dense_strides();  // in elements; they may be negative, and for an input 0
 
-  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts to a pointer to const
-  operator BasicTensor<const void>() const requires(!std::is_const_v<Void>) {
+  template <std::same_as<const void> ConstVoid>
+  operator BasicTensor<ConstVoid>() const {  // NOLINT(google-explicit-constructor): as a pointer converts to const
     return {data, type, shape, device, strides};
   }
 };

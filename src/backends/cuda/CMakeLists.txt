@@ -1,19 +1,22 @@
 quern_library(cuda
   SOURCES
-    cuda_executor.cc decode.cu device_model.cc embedding.cu prefill_chain.cc runtime.cc timeline.cc weight_schedule.cc
-    products/narrow_product.cu products/operands.cu products/prefill_product.cu products/product_operations.cc
-    products/sort_by_expert.cu products/wide_caller.cu products/wide_product.cu tiles/pack.cu
+    cuda_executor.cc device_model.cc embedding.cu launch.cc peak_kernels.cu runtime.cc sampler.cu workbench.cc
 
     attention/attention_operations.cc attention/prefill_attention.cu attention/store_heads.cu
     attention/wide_attention.cu attention/call_units.cu attention/few_queries.cu attention/many_queries.cu
     attention/store_kv.cu
 
-    launch.cc sampler.cu
+    decode/decode.cu decode/timeline.cc decode/weight_schedule.cc
+    experts/router.cu experts/sort.cu
+    prefill/prefill_chain.cc
+    products/narrow_product.cu products/operands.cu products/prefill_product.cu products/product_operations.cc
+    products/wide_caller.cu products/wide_product.cu
     rows/dequantize.cu rows/elementwise.cu rows/rope.cu rows/row_operations.cc rows/top_k.cu rows/whole_rows.cu
-
-    peak_kernels.cu workbench.cc
+    tiles/pack.cu
+    wide/hand_over.cu wide/wide_chain.cc
   USES quern_formats CUDA::cudart_static)
 target_include_directories(quern_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
 target_compile_options(quern_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)
+set_source_files_properties(decode/decode.cu PROPERTIES COMPILE_DEFINITIONS QUERN_FRESH_THREAD_INDEX)
 # CMake before 3.25.2 doesn't know nvcc's flag for C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -5,18 +5,18 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "backends/cuda/decode.h"
+#include "backends/cuda/decode/decode.h"
+#include "backends/cuda/decode/timeline.h"
 #include "backends/cuda/mailbox.h"
-#include "backends/cuda/prefill_chain.h"
+#include "backends/cuda/prefill/prefill_chain.h"
 #include "backends/cuda/sampler.h"
-#include "backends/cuda/timeline.h"
+#include "backends/cuda/wide/wide_chain.h"
 #include "quern/error.h"
 
 namespace quern::cuda {
 namespace {
 
 constexpr int kMaxStepTokens = 4096;
-constexpr int kLogitRows = Operands::kBlockTokens;  // on the device at a time
 
 // What a group of sequences asks for, as the arrays that the kernels read.
 struct Request {
@@ -41,10 +41,13 @@ class CudaExecutor final : public Executor {
       : queue_(device),
         arena_(queue_.stream()),
         max_tokens_(static_cast<int>(std::clamp<int64_t>(int64_t{options.kv_pages} * kPageTokens, 1, kMaxStepTokens))),
+        max_sequences_(std::clamp(options.kv_pages, 1, WideChain::kMaxTokens)),
+        logit_rows_(std::max(max_sequences_, Operands::kBlockTokens)),
         model_(upload_model(plan, options.kv_pages, queue_, arena_)),
         batch_(allocate_batch()),
         sampler_(allocate_logits()),
         decode_(queue_, arena_, model_.stages, batch_, sampler_.logits, sampler_.stride),
+        wide_(queue_, arena_, model_, max_sequences_),
         prefill_(queue_, arena_, model_, max_tokens_),
         answers_(allocate_pinned(max_tokens_ * sizeof(Token))) {
     if (timeline_path_ != nullptr) {
@@ -62,7 +65,7 @@ class CudaExecutor final : public Executor {
     group_.clear();
     for (SequenceStep& sequence : batch) {
       if (sequence.tokens.size() == 1) group_.push_back(&sequence);
-      if (group_.size() == kMaxDecodeTokens) run_group(launch, true);
+      if (std::ssize(group_) == max_sequences_) run_group(launch, true);
     }
     run_group(launch, true);
     for (SequenceStep& sequence : batch) {
@@ -82,8 +85,9 @@ class CudaExecutor final : public Executor {
 
   DrawArguments allocate_logits() {
     const int stride = model_.output().matrix.row_tiles * kTileRows;
-    return {
-        .logits = arena_.zeros<float>(size_t{kLogitRows} * stride), .stride = stride, .vocabulary = model_.vocabulary};
+    return {.logits = arena_.zeros<float>(static_cast<size_t>(logit_rows_) * stride),
+            .stride = stride,
+            .vocabulary = model_.vocabulary};
   }
 
   [[nodiscard]] Token* answer(size_t index) const { return reinterpret_cast<Token*>(answers_.get()) + index; }
@@ -109,7 +113,7 @@ class CudaExecutor final : public Executor {
     if (!sequence.draw) return;
     const Draw& draw = *sequence.draw;
     request.draw_rows.push_back(request.rows.size() - 1);
-    request.draws.push_back({draw.sampling, draw.position, static_cast<int>(request.draw_rows.back() % kLogitRows),
+    request.draws.push_back({draw.sampling, draw.position, static_cast<int>(request.draw_rows.back() % logit_rows_),
                              static_cast<int>(request.seen.size()), static_cast<int>(draw.seen.size()), answer});
     request.seen.insert(request.seen.end(), draw.seen.begin(), draw.seen.end());
   }
@@ -125,8 +129,12 @@ class CudaExecutor final : public Executor {
     batch_.tokens = static_cast<int>(request_.slots.size());
 
     embed(launch, model_.embeddings, batch_);
-    if (is_decode) {
+    if (is_decode && batch_.tokens <= (model_.has_experts ? 1 : kMaxDecodeTokens)) {
       decode();
+    } else if (is_decode) {
+      wide_.run(launch, batch_, request_.slots, sampler_.logits, sampler_.stride);
+      deliver(0, request_.rows.size());
+      queue_.wait();
     } else {
       prefill(launch, {tasks, request_.tasks.size()}, {rows, request_.rows.size()});
     }
@@ -147,8 +155,8 @@ class CudaExecutor final : public Executor {
 
   void prefill(const Launch& launch, std::span<const AttentionTask> tasks, std::span<const int> rows) {
     prefill_.run(launch, batch_, tasks);
-    for (size_t first = 0; first < rows.size(); first += kLogitRows) {
-      const size_t end = std::min(first + kLogitRows, rows.size());
+    for (size_t first = 0; first < rows.size(); first += logit_rows_) {
+      const size_t end = std::min(first + logit_rows_, rows.size());
       prefill_.write_logits(launch, batch_, rows.subspan(first, end - first), sampler_.logits, sampler_.stride);
       deliver(first, end);
     }
@@ -174,10 +182,13 @@ class CudaExecutor final : public Executor {
   Queue queue_;
   Arena arena_;
   int max_tokens_;
+  int max_sequences_;  // that decode together; each has a page of its own
+  int logit_rows_;     // on the device at a time
   DeviceModel model_;
   Batch batch_;
   DrawArguments sampler_;
   DecodeKernel decode_;
+  WideChain wide_;
   PrefillChain prefill_;
   PinnedMemory answers_;  // the sampler writes here directly
   Mailbox mailbox_;
@@ -213,13 +224,14 @@ std::optional<std::string> obstacle(int device, const Plan* plan) {
 
 size_t free_memory(int device) {
   size_t free = 0, total = 0;
-  check(cudaSetDevice(device), "selecting the GPU");
+  const Launch current({DeviceKind::kCuda, device}, {});
   check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
   return free;
 }
 
 std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, int device) {
   if (const auto reason = obstacle(device, &plan)) throw Error(fmt::format("CUDA can't run this model: {}", *reason));
+  const Launch current({DeviceKind::kCuda, device}, {});
   return std::make_unique<CudaExecutor>(plan, options, device);
 }
 

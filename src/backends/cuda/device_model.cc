@@ -6,11 +6,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "backends/cuda/decode.h"
+#include "backends/cuda/decode/decode.h"
 #include "backends/cuda/products/wide_product.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/tiles/pack.h"
-#include "quern/error.h"
 
 namespace quern::cuda {
 namespace {
@@ -74,33 +73,47 @@ class ModelBuilder {
                  .epilogue = Epilogue::kAccumulate});
   }
 
-  void add(const FeedForwardStep& step) {
+  void add(const FeedForwardStep& step) { add_feed_forward(step, {}); }
+
+  void add(const ExpertStep& step) {
+    model_.has_experts = true;
+    add_normed(step.norm, {&step.router}, Epilogue::kStore);
+    add_feed_forward({step.norm, Projection{step.gate}, {step.up}, {step.down}, step.activation},
+                     {step.experts(), step.used});
+  }
+
+  void add_feed_forward(const FeedForwardStep& step, Routing routing) {
     const bool gates_later = step.gate && step.gate->weights.format != step.up.weights.format;
     if (step.gate) {
-      add_normed(step.norm, {&*step.gate, &step.up}, gates_later ? Epilogue::kStore : Epilogue::kGate, step.activation);
+      add_normed(step.norm, {&*step.gate, &step.up}, gates_later ? Epilogue::kGateLater : Epilogue::kGate,
+                 step.activation, routing);
     } else {
       add_normed(step.norm, {&step.up}, Epilogue::kActivate, step.activation);
     }
-    const PackedMatrix down = packer_.pack({&step.down}, Epilogue::kAccumulate);
+    const PackedMatrix down = packer_.pack({&step.down}, Epilogue::kAccumulate, std::max(1, routing.experts));
     // The padding counts as input: decode relies on every block's results being awaited (relay.cuh).
     add_product({.matrix = down,
-                 .columns = model_.stages.back().product.outputs() / (gates_later ? 2 : 1),
+                 .columns = down.column_tiles * kTileColumns,
                  .input_scale = kHiddenScale,
                  .epilogue = Epilogue::kAccumulate,
                  .activation = step.activation,
-                 .gates_input = gates_later});
+                 .gates_input = gates_later,
+                 .routing = routing});
   }
 
-  static void add(const ExpertStep& /*step*/) { throw Error("CUDA has no kernels for experts"); }
-
   void add_normed(const Norm& norm, const std::vector<const Projection*>& projections, Epilogue epilogue,
-                  Activation activation = {}) {
-    add_product({packer_.pack(projections, epilogue), upload(norm), static_cast<int>(norm.gain.size()), scale_for(norm),
-                 epilogue, activation});
+                  Activation activation = {}, Routing routing = {}) {
+    add_product({.matrix = packer_.pack(projections, epilogue, std::max(1, routing.experts)),
+                 .norm = upload(norm),
+                 .columns = static_cast<int>(norm.gain.size()),
+                 .input_scale = scale_for(norm),
+                 .epilogue = epilogue,
+                 .activation = activation,
+                 .routing = routing});
   }
 
   void add_product(Product product) {
-    product.splits = quickest_splits(product.matrix, 1, multiprocessors_);
+    product.splits = product.is_routed() ? 1 : quickest_splits(product.matrix, 1, multiprocessors_);
     model_.stages.push_back({.is_attention = false, .product = product});
   }
 
@@ -147,9 +160,13 @@ std::optional<std::string> plan_obstacle(const Plan& plan) {
     return fmt::format("its sampler takes at most {} tokens, not {}", kMaxVocabulary, plan.vocabulary());
   int stages = 1;
   for (const Step& step : plan.steps) {
-    if (std::holds_alternative<ExpertStep>(step)) return "it has no kernels for experts";
     const auto* attention = std::get_if<AttentionStep>(&step);
-    stages += attention != nullptr ? 3 : 2;
+    stages += std::holds_alternative<FeedForwardStep>(step) ? 2 : 3;
+    if (const auto* mixture = std::get_if<ExpertStep>(&step);
+        mixture != nullptr && (mixture->experts() > kMaxRoutedExperts || mixture->used > kMaxUsedExperts)) {
+      return fmt::format("its kernels use at most {} of {} experts, not {} of {}", kMaxUsedExperts, kMaxRoutedExperts,
+                         mixture->used, mixture->experts());
+    }
     if (attention != nullptr && (attention->head_size > kMaxHeadSize || attention->head_size % 4 != 0)) {
       return fmt::format("its kernels need a head size that is a multiple of 4 up to {}, not {}", kMaxHeadSize,
                          attention->head_size);

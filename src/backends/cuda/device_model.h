@@ -13,6 +13,7 @@ struct DeviceModel {
   std::vector<Stage> stages;  // the last one gives the logits
   int rotations;              // for each token
   int vocabulary;
+  bool has_experts;
 
   [[nodiscard]] int residual_stride() const { return embeddings.tokens.column_tiles * kTileColumns; }
   [[nodiscard]] const Product& output() const { return stages.back().product; }

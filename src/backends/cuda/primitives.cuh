@@ -18,7 +18,20 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+// With QUERN_FRESH_THREAD_INDEX, it is read at each use. In a long loop, the compiler would otherwise work out all that
+// follows from it beforehand, and spill that.
+__device__ inline uint32_t thread_index() {
+#ifdef QUERN_FRESH_THREAD_INDEX
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+#else
+  return threadIdx.x;
+#endif
+}
+
+__device__ inline int lane_index() { return static_cast<int>(thread_index() % kWarpSize); }
 
 // For a value that is the same in all lanes. Telling the compiler so makes branches on it far cheaper.
 template <class T>
@@ -28,8 +41,8 @@ __device__ T uniform(T value) {
 
 __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 // In a tensor-core fragment, the four lanes of a quad share a row.
-__device__ inline int quad_index() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
-__device__ inline int place_in_quad() { return threadIdx.x % 4; }
+__device__ inline int quad_index() { return static_cast<int>(thread_index() % kWarpSize / 4); }
+__device__ inline int place_in_quad() { return thread_index() % 4; }
 
 __device__ inline half2 as_half2(uint32_t bits) { return *reinterpret_cast<const half2*>(&bits); }
 __device__ inline uint32_t as_bits(half2 pair) { return *reinterpret_cast<const uint32_t*>(&pair); }
@@ -98,8 +111,12 @@ __device__ inline void bulk_copy(void* to, const void* from, uint32_t bytes, con
       : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
+__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
+__device__ inline void prefetch_to_l2(const void* from, uint32_t bytes, Reuse reuse = Reuse::kNormal) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :
+               : "l"(from), "r"(bytes), "l"(static_cast<uint64_t>(reuse)));
 }
 
 // Lets a kernel have all of a multiprocessor's shared memory.

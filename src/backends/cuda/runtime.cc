@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "backends/cuda/launch.h"
 #include "quern/error.h"
 
 namespace quern::cuda {
@@ -25,10 +26,9 @@ PinnedMemory allocate_pinned(size_t bytes) {
 }
 
 Queue::Queue(int device) : device_(device) {
-  activate();
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device), "reading the GPU's size");
-  check(cudaDeviceGetAttribute(&shared_bytes_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-        "reading the GPU's size");
+  const Launch current({DeviceKind::kCuda, device}, {});
+  multiprocessors_ = current.multiprocessors();
+  shared_bytes_ = current.shared_bytes();
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream);
@@ -37,7 +37,6 @@ Queue::Queue(int device) : device_(device) {
   event_.reset(event);
 }
 
-void Queue::activate() const { check(cudaSetDevice(device_), "selecting the GPU"); }
 void Queue::wait() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
 void Queue::mark() const { check(cudaEventRecord(event_.get(), stream()), "recording an event"); }
 void Queue::wait_for_mark() const { check(cudaEventSynchronize(event_.get()), "running kernels"); }

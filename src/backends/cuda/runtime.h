@@ -30,8 +30,6 @@ class Queue {
  public:
   explicit Queue(int device);
 
-  // Makes the device current in the calling thread.
-  void activate() const;
   void wait() const;
   // Marks the work so far, so that wait_for_mark() needn't wait for what is queued afterwards.
   void mark() const;

@@ -42,7 +42,7 @@ struct Codebooks {
 };
 
 // Matrices with the same input, as parts of one. Each starts on a tile boundary, and padding has zero weights.
-// A matrix of one part may be the first of a stack.
+// It may be the first of a stack.
 struct PackedMatrix {
   static constexpr int kMaxParts = 3;
 
@@ -56,15 +56,19 @@ struct PackedMatrix {
   }
   [[nodiscard]] QUERN_PORTABLE const std::byte* tile(int row_tile, int column_tile, int matrix = 0) const {
     const MatrixPart& part = part_of(row_tile);
-    const size_t row = static_cast<size_t>(matrix) * row_tiles + (row_tile - part.first_row_tile);
+    const size_t row =
+        static_cast<size_t>(matrix) * (part.end_row_tile - part.first_row_tile) + (row_tile - part.first_row_tile);
     return part.tiles + (row * column_tiles + column_tile) * part.tile_bytes;
+  }
+  [[nodiscard]] QUERN_PORTABLE const float4* pair(int index, int matrix = 0) const {
+    return pairs + static_cast<size_t>(matrix) * row_tiles * kTilePairs + index;
   }
 };
 
 // Which matrix of a stack each block of tokens uses.
 struct BlockMatrices {
-  int* table;  // with -1 for an unused block; or null
-  int run;     // without a table, this many blocks use each
+  const int* table;  // with -1 for an unused block; or null
+  int run;           // without a table, this many blocks use each
 
   QUERN_PORTABLE int operator[](int block) const { return table != nullptr ? table[block] : block / run; }
 };
@@ -75,6 +79,7 @@ enum class Epilogue {
   kAccumulate,  // neighbours, added to the residual stream
   kActivate,    // two hidden units
   kGate,        // the gate and the up row of one hidden unit
+  kGateLater,   // neighbours, written out. A tile has one format, so gate and up rows of two formats are two parts.
 };
 
 // Tensor cores take columns in runs of 8, and a tile deals them out so that a lane's columns share a scale.
@@ -102,6 +107,17 @@ struct DeviceNorm {
 constexpr int kPartialSums = 16;
 constexpr int kMaxSplits = 8;
 
+constexpr int kMaxRoutedExperts = 256;
+constexpr int kMaxUsedExperts = kMaxSplits;
+
+struct Routing {
+  int experts, used;
+
+  // The decode kernel has a power of two of places for a token's experts.
+  [[nodiscard]] QUERN_PORTABLE int place_bits() const { return used > 4 ? 3 : used > 2 ? 2 : used > 1 ? 1 : 0; }
+  [[nodiscard]] QUERN_PORTABLE int places() const { return 1 << place_bits(); }
+};
+
 struct Product {
   PackedMatrix matrix;
   DeviceNorm norm;  // of the input, which is then the residual stream
@@ -109,11 +125,12 @@ struct Product {
   float input_scale;  // the power of two that fits prefill's inputs into f16
   Epilogue epilogue;
   Activation activation;
-  // A tile has one format. So if gate and up rows differ in theirs, they are two parts, and the next product's input is
-  // `columns` gates followed by what they multiply.
-  bool gates_input;
+  bool gates_input;  // which is then `columns` gates, followed by what they multiply
   int splits;
+  Routing routing;
 
+  // Then the matrix is a stack of experts. The router's product comes first, then gate and up, and then down.
+  [[nodiscard]] QUERN_PORTABLE bool is_routed() const { return routing.used > 0; }
   [[nodiscard]] QUERN_PORTABLE bool has_norm(NormKind kind) const { return norm.gain != nullptr && norm.kind == kind; }
   // Whether a column tile of its input can be prepared without the rest.
   [[nodiscard]] QUERN_PORTABLE bool takes_tiles_alone() const { return !gates_input && !has_norm(NormKind::kLayer); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/attention/stage_attention.cuh"
-#include "backends/cuda/decode_block.cuh"
+#include "backends/cuda/decode/decode_block.cuh"
 
 namespace quern::cuda {
 

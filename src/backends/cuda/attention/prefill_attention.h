@@ -1,7 +1,7 @@
 // The kernels that take many tokens through an attention stage.
 #pragma once
 
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/prefill/prefill.h"
 
 namespace quern::cuda {
 

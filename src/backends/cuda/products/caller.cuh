@@ -1,24 +1,16 @@
 // Reading and writing the caller's tensors in a stand-alone product.
 #pragma once
 
-#include "backends/cuda/elements.cuh"
+#include "backends/cuda/experts/ids.cuh"
 #include "backends/cuda/products/caller.h"
 #include "backends/cuda/products/inputs.cuh"
 
 namespace quern::cuda {
 
-// Tokens with ids are numbered token * slots + slot. This gives -1 for an id that is out of range.
-__device__ inline int expert_of(const CallerProduct& product, int token) {
-  const ConstTensor& ids = product.ids;
-  const int slots = static_cast<int>(ids.shape[3]);
-  const int64_t id = load_index(ids.data, ids.type, token / slots * ids.strides[2] + token % slots * ids.strides[3]);
-  return id >= 0 && id < product.matrices ? static_cast<int>(id) : -1;
-}
-
 // It is -1 for an unused block.
 __device__ inline int matrix_of(const CallerProduct& product, int block) {
   const bool is_unsorted = product.ids.data != nullptr && product.block_members == nullptr;
-  return is_unsorted ? max(0, expert_of(product, block)) : product.block_matrices[block];
+  return is_unsorted ? max(0, expert_of(product.ids, product.matrices, block)) : product.block_matrices[block];
 }
 
 class CallerToken {
@@ -37,7 +29,7 @@ class CallerToken {
       index = product.block_members != nullptr ? product.block_members[int64_t{block} * product.block_tokens + member]
                                                : block;
       exists_ = index >= 0;
-      has_bad_id_ = exists_ && expert_of(product, index) < 0;
+      has_bad_id_ = exists_ && expert_of(product.ids, product.matrices, index) < 0;
       inner = index / run;
     }
     const auto offset = [&](const Extents& strides) {
@@ -50,19 +42,29 @@ class CallerToken {
   [[nodiscard]] __device__ bool exists() const { return exists_; }
   [[nodiscard]] __device__ int64_t output() const { return output_; }
 
-  // Four inputs, with zeros past the row's end.
-  [[nodiscard]] __device__ float4 inputs(int column) const {
+  // Element i gets four inputs from column(i) on, with zeros past the row's end.
+  template <int kCount, class Column>
+  __device__ __forceinline__ void read(float4 (&values)[kCount], Column column) const {
     const ConstTensor& x = product_.x;
-    float v[4] = {};
-    if (product_.has_aligned_input && column + 4 <= product_.columns) {
-      load_floats(x.data, x.type, input_ + column, v);
-    } else {
+    const int columns = product_.columns;
+    Elements<4> runs[kCount];
+    if (product_.has_aligned_input) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (column + i < product_.columns) v[i] = load_float(x.data, x.type, input_ + (column + i) * x.strides[3]);
-      }
+      for (int i = 0; i < kCount; ++i) runs[i].fetch(x.data, x.type, input_ + min(column(i), columns - 4));
     }
-    return {has_bad_id_ ? NAN : v[0], v[1], v[2], v[3]};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float v[4] = {};
+      if (!product_.has_aligned_input) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (column(i) + j < columns) v[j] = load_float(x.data, x.type, input_ + (column(i) + j) * x.strides[3]);
+        }
+      } else if (column(i) < columns) {
+        runs[i].widen(x.type, v);
+      }
+      values[i] = {has_bad_id_ ? NAN : v[0], v[1], v[2], v[3]};
+    }
   }
 
  private:
@@ -75,7 +77,7 @@ class CallerToken {
 class CallerRows {
  public:
   __device__ CallerRows(const CallerProduct& product, int matrix, int pair) : product_(product), row_(2 * pair) {
-    factors_ = __ldg(product.matrix.pairs + static_cast<size_t>(matrix) * product.matrix.row_tiles * kTilePairs + pair);
+    factors_ = __ldg(product.matrix.pair(pair, matrix));
     const ConstTensor& bias = product.bias;
     if (bias.data == nullptr) return;
     const int64_t offset =

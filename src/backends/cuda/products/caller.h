@@ -22,17 +22,12 @@ struct CallerProduct {
   // Without ids, each matrix has a run of blocks, for all tokens of the batch entries that share it.
   int outer_shares, inner_shares;
 
-  // With ids, a block is one token, unless they have been sorted. Then -1 marks what is unused.
+  // With ids, a block is one choice (experts/sort.h), unless they have been sorted.
   ConstTensor ids;
-  int* block_members;  // [block][block_tokens]
+  const int* block_members;  // [block][block_tokens]
 
   [[nodiscard]] QUERN_PORTABLE int64_t slots() const { return int64_t{blocks} * block_tokens; }
 };
-
-// Fills the table of block_matrices, and block_members.
-void sort_by_expert(const Launch& launch, const CallerProduct& product);
-// It counts in shared memory.
-constexpr int kMaxExperts = 8192;
 
 // Each of these does the whole product, with blocks of a few tokens, of up to kMaxWideTokens and of
 // Operands::kBlockTokens.

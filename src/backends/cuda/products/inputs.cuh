@@ -60,7 +60,13 @@ __device__ inline float deferred_norm_factor(const Product& product, const float
   if (!product.has_norm(NormKind::kRms)) return 1;
   float total = 0;
 #pragma unroll 1
-  for (int tile = lane_index() % 8; tile < product.matrix.column_tiles; tile += 8) total += squares[tile];
+  for (int first = 0; first < product.matrix.column_tiles; first += kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kWarpSize; i += 8) {
+      const int tile = first + i + lane_index() % 8;
+      total += tile < product.matrix.column_tiles ? squares[tile] : 0;
+    }
+  }
   return inverse_deviation(lanes_sum<8>(total), product.columns, product.norm);
 }
 

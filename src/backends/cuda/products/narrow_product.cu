@@ -1,28 +1,31 @@
 // A stand-alone product with a few tokens, in one kernel. Each thread block takes an equal run of row tiles, whose
-// tiles lie side by side, and its warps take those in turn. They read them straight from L2, where they have prefetched
-// them.
+// tiles lie side by side. Its warps take those in turn, and each copies its own through a ring in shared memory.
 #include "backends/cuda/overlap.cuh"
 #include "backends/cuda/products/caller.cuh"
 #include "backends/cuda/products/staged_tile.cuh"
+#include "backends/cuda/shared_ring.cuh"
 
 namespace quern::cuda {
 namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kPrefetchBytes = 96 << 10;  // for each thread block
+constexpr int kMaxSlots = 4;
+constexpr int kRingBytes = 96 << 10;  // enough to keep memory busy
 // The sums of this many tiles and tokens are kept, before they are added up along their rows.
-constexpr int kMostSums = 896;
+constexpr int kMostSums = 384;
 
 using TileSums = float2[kTilePairs];
 
-// The codebooks follow, and then StagedInput[column tile][token].
+// The warps' slots follow, then the codebooks, and then StagedInput[column tile][token].
 struct Shared {
+  SharedRing<kMaxSlots> rings[kWarps];
   TileSums sums[kMostSums];
 };
+static_assert(sizeof(Shared) % 128 == 0);
 
 struct Arguments : CallerProduct {
-  int prefetch_tiles;  // a multiple of kWarps
+  int slots;
 };
 
 class NarrowProduct {
@@ -31,13 +34,16 @@ class NarrowProduct {
       : product_(arguments),
         part_(arguments.matrix.parts[0]),
         shared_(shared),
-        codebooks_(reinterpret_cast<std::byte*>(&shared + 1)),
+        codebooks_(reinterpret_cast<std::byte*>(&shared + 1) + kWarps * arguments.slots * part_.tile_bytes),
         staged_(reinterpret_cast<StagedInput*>(codebooks_ + arguments.matrix.codebooks.bytes)),
         column_tiles_(arguments.matrix.column_tiles),
         tokens_(arguments.block_tokens),
         warp_(warp_index()) {}
 
-  __device__ __forceinline__ void run() const {
+  __device__ __forceinline__ void run() {
+    if (lane_index() == 0) shared_.rings[warp_].initialize(1);
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
     const int row_tiles = product_.matrix.row_tiles;
     const int64_t all = int64_t{product_.blocks} * row_tiles, end = all * (blockIdx.x + 1) / gridDim.x;
     copy_codebooks(product_.matrix.codebooks, codebooks_);
@@ -57,33 +63,44 @@ class NarrowProduct {
     const CallerToken token(product_, block, member);
     if (warp_ >= sharers * tokens_ || !token.exists()) return;
     for (int first = warp_ / tokens_; first < column_tiles_; first += kAtOnce * sharers) {
-      TileInputs values[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < 2 * kAtOnce; ++i)
-        values[i / 2][i % 2] = token.inputs(input_column(first + i / 2 * sharers, i % 2));
+      float4 values[2 * kAtOnce];
+      token.read(values, [&](int i) { return input_column(first + i / 2 * sharers, i % 2); });
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int tile = first + i * sharers;
-        if (tile < column_tiles_) staged_[tile * tokens_ + member].store(ScaledInputs(values[i]));
+        if (tile < column_tiles_)
+          staged_[tile * tokens_ + member].store(ScaledInputs({values[2 * i], values[2 * i + 1]}));
       }
     }
   }
 
-  // `tiles` goes on for `room` tiles.
-  __device__ void prefetch(const std::byte* tiles, int tile, int64_t room) const {
-    if (tile < room && lane_index() == 0)
-      prefetch_to_l2(tiles + static_cast<size_t>(tile) * part_.tile_bytes, part_.tile_bytes);
+  __device__ std::byte* slot(int index) const {
+    return reinterpret_cast<std::byte*>(&shared_ + 1) + (index * kWarps + warp_) * part_.tile_bytes;
   }
 
+  // Starts copying the warp's next tile, if it has one.
+  __device__ void copy_next() {
+    if (uncopied_ <= 0) return;
+    if (cute::elect_one_sync())
+      bulk_copy(slot(copy_place_.slot), next_tile_, part_.tile_bytes,
+                shared_.rings[warp_].reserve(copy_place_, part_.tile_bytes), Reuse::kNone);
+    __syncwarp();
+    copy_place_.advance(product_.slots);
+    next_tile_ += kWarps * part_.tile_bytes, uncopied_ -= kWarps;
+  }
+
+  // Takes a batch of `count` tiles, from the warp's `first` on.
   template <class Block>
-  __device__ __forceinline__ void multiply_tiles(const std::byte* tiles, int count, int64_t room) const {
+  __device__ __forceinline__ void multiply_tiles(int first, int count) {
     const int step = kWarps % column_tiles_;
 #pragma unroll 1
-    for (int tile = warp_, column = warp_ % column_tiles_; tile < count; tile += kWarps) {
-      prefetch(tiles, tile + product_.prefetch_tiles, room);
+    for (int tile = first, column = first % column_tiles_; tile < count; tile += kWarps) {
+      const std::byte* bytes = slot(shared_.rings[warp_].acquire(place_));
       float2 totals[2] = {};
-      StagedOperand(staged_ + column * tokens_, tokens_)
-          .multiply<Block>({tiles + tile * TileLayout<Block>::kBytes, codebooks_}, totals);
+      StagedOperand(staged_ + column * tokens_, tokens_).multiply<Block>({bytes, codebooks_}, totals);
+      shared_.rings[warp_].release(place_);
+      place_.advance(product_.slots);
+      copy_next();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (const int token = 2 * place_in_quad() + i; token < tokens_)
@@ -106,26 +123,24 @@ class NarrowProduct {
     }
   }
 
-  __device__ __forceinline__ void multiply_rows(int block, int first_row_tile, int row_tiles) const {
+  __device__ __forceinline__ void multiply_rows(int block, int first_row_tile, int row_tiles) {
     const int matrix = uniform(matrix_of(product_, block)), batch_rows = kMostSums / (column_tiles_ * tokens_);
-    const std::byte* tiles = product_.matrix.tile(first_row_tile, 0, matrix);
-    int64_t room = int64_t{row_tiles} * column_tiles_;
-    for (int tile = warp_; tile < product_.prefetch_tiles; tile += kWarps) prefetch(tiles, tile, room);
-    if (const int first = first_row_tile * kTilePairs; threadIdx.x < row_tiles) {
-      prefetch_to_l2(product_.matrix.pairs +
-                         (static_cast<size_t>(matrix) * product_.matrix.row_tiles + threadIdx.x) * kTilePairs + first,
+    next_tile_ = product_.matrix.tile(first_row_tile, warp_, matrix);
+    uncopied_ = int64_t{row_tiles} * column_tiles_ - warp_;
+    for (int i = 0; i < product_.slots; ++i) copy_next();
+    if (threadIdx.x < row_tiles)
+      prefetch_to_l2(product_.matrix.pair((first_row_tile + threadIdx.x) * kTilePairs, matrix),
                      kTilePairs * sizeof(float4));
-    }
     await_previous_kernel();
     stage_inputs(block);
-    for (int done = 0; done < row_tiles; done += batch_rows) {
+    for (int done = 0, first = warp_; done < row_tiles; done += batch_rows) {
       const int rows = min(batch_rows, row_tiles - done), count = rows * column_tiles_;
       __syncthreads();
       visit_tile_format(part_.format, [&]<class Block>(std::type_identity<Block>)
-                                          QUERN_INLINE { multiply_tiles<Block>(tiles, count, room); });
+                                          QUERN_INLINE { multiply_tiles<Block>(first, count); });
       __syncthreads();
       finish_rows(block, matrix, first_row_tile + done, rows);
-      tiles += count * part_.tile_bytes, room -= count;
+      first = (first - count) & (kWarps - 1);
     }
   }
 
@@ -135,6 +150,9 @@ class NarrowProduct {
   std::byte* const codebooks_;
   StagedInput* const staged_;
   const int column_tiles_, tokens_, warp_;
+  RingPlace place_, copy_place_;
+  const std::byte* next_tile_ = nullptr;
+  int64_t uncopied_ = 0;  // tiles from that one to the end of the run
 };
 
 __global__ void __launch_bounds__(kThreads, 1) multiply_few(const __grid_constant__ Arguments arguments) {
@@ -142,24 +160,28 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_few(const __grid_constan
   NarrowProduct(arguments, *reinterpret_cast<Shared*>(memory)).run();
 }
 
-size_t shared_bytes(const PackedMatrix& matrix, int tokens) {
-  return sizeof(Shared) + matrix.codebooks.bytes + sizeof(StagedInput) * matrix.column_tiles * tokens;
+size_t shared_bytes(const PackedMatrix& matrix, int tokens, int slots) {
+  return sizeof(Shared) + kWarps * slots * matrix.parts[0].tile_bytes + matrix.codebooks.bytes +
+         sizeof(StagedInput) * matrix.column_tiles * tokens;
 }
 
 }  // namespace
 
 int most_narrow_tokens(const Launch& launch, const PackedMatrix& matrix) {
   int tokens = kMmaTokens;
-  while (tokens > 0 && shared_bytes(matrix, tokens) > static_cast<size_t>(launch.shared_bytes())) --tokens;
+  while (tokens > 0 && shared_bytes(matrix, tokens, 1) > static_cast<size_t>(launch.shared_bytes())) --tokens;
   return tokens;
 }
 
 void multiply_narrow(const Launch& launch, const CallerProduct& product) {
-  const Arguments arguments{product, round_up(kPrefetchBytes / product.matrix.parts[0].tile_bytes, kWarps)};
+  Arguments arguments{product, std::min(kMaxSlots, divide_up(kRingBytes, kWarps * product.matrix.parts[0].tile_bytes))};
+  while (shared_bytes(product.matrix, product.block_tokens, arguments.slots) >
+         static_cast<size_t>(launch.shared_bytes()))
+    --arguments.slots;
   const int64_t blocks =
       std::min<int64_t>(launch.multiprocessors(), int64_t{product.blocks} * product.matrix.row_tiles);
-  launch_overlapped<multiply_few>(launch, blocks, kThreads, shared_bytes(product.matrix, product.block_tokens),
-                                  arguments);
+  launch_overlapped<multiply_few>(launch, blocks, kThreads,
+                                  shared_bytes(product.matrix, product.block_tokens, arguments.slots), arguments);
 }
 
 }  // namespace quern::cuda

@@ -37,15 +37,17 @@ struct TokenTeam {
   }
 };
 
-// inputs(column) gives four.
-template <class Inputs>
-__device__ void write_operands(Operands output, float scale, Inputs inputs) {
+// read(values, column) fills each values[i] from column(i) on.
+template <class Read>
+__device__ void write_operands(Operands output, float scale, Read read) {
 #pragma unroll 2
   for (int run = 2 * TokenTeam::index(); run < output.column_tiles * kTileColumns / 8; run += 2 * TokenTeam::kThreads) {
+    float4 values[4];
+    read(values, [&](int i) { return column_in_run(run, 2 * i); });
     uint32_t pairs[2][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float4 v = inputs(column_in_run(run, 2 * i));
+      const float4 v = values[i];
       pairs[0][i] = round_pair(v.x * scale, v.y * scale);
       pairs[1][i] = round_pair(v.z * scale, v.w * scale);
     }
@@ -62,12 +64,16 @@ __global__ void __launch_bounds__(kThreads)
   __builtin_assume(product.gates_input == kGates);
   await_previous_kernel();
   const int token = min(TokenTeam::token(), tokens - 1);
-  const float* values =
-      input.values + static_cast<size_t>(input.rows != nullptr ? input.rows[token] : token) * input.stride;
+  const int source = input.rows != nullptr ? input.rows[token] : token;
+  if (__syncthreads_and(source < 0) != 0) return;
+  const float* values = input.values + static_cast<size_t>(max(0, source) / input.choices) * input.stride;
   const auto load = [&](int column) { return *reinterpret_cast<const float4*>(values + column); };
   const RowStatistics row =
       kGates ? RowStatistics{} : measure_row(product.norm, product.columns, TokenTeam{totals}, load);
-  write_operands(output, product.input_scale, [&](int column) { return finished_inputs(product, row, column, load); });
+  write_operands(output, product.input_scale, [&](auto& values, auto column) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = finished_inputs(product, row, column(i), load);
+  });
 }
 
 // The caller's inputs have no known bound, so each token gets its own power of two.
@@ -78,15 +84,18 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int slot = TokenTeam::token();
   const CallerToken token(product, slot / Operands::kBlockTokens, slot % Operands::kBlockTokens);
   float largest = 0;
-  if (token.exists()) {
-#pragma unroll 4
-    for (int column = 4 * TokenTeam::index(); column < product.columns; column += 4 * TokenTeam::kThreads)
-      largest = fmaxf(largest, largest_of(token.inputs(column)));
+  constexpr int kStep = 4 * TokenTeam::kThreads;
+  for (int first = 4 * TokenTeam::index(); token.exists() && first < product.columns; first += 4 * kStep) {
+    float4 values[4];
+    token.read(values, [&](int i) { return first + i * kStep; });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) largest = fmaxf(largest, largest_of(values[i]));
   }
   const HalfRange range(
       __float_as_uint(TokenTeam{totals}.reduce(largest, [](float a, float b) { return fmaxf(a, b); })));
   if (TokenTeam::index() == 0) outputs[slot] = {token.output(), range.unscale, token.exists()};
-  if (token.exists()) write_operands(output, range.scale, [&](int column) { return token.inputs(column); });
+  if (token.exists())
+    write_operands(output, range.scale, [&](auto& values, auto column) { token.read(values, column); });
 }
 
 }  // namespace

@@ -74,17 +74,16 @@ __device__ void copy_inputs(const Arguments& arguments, Shared& shared) {
   });
 }
 
-// Lane w copies for warp w.
-__device__ void copy_weights(const Arguments& arguments, Shared& shared) {
+__device__ void copy_weights(const Arguments& arguments, Shared& shared, int warp) {
   const PackedMatrix& matrix = arguments.product.matrix;
   uint32_t piece = 0;
-  for_each_job(arguments, lane_index(), [&](Job job) {
+  for_each_job(arguments, warp, [&](Job job) {
     const std::byte* from = matrix.tile(job.row_tile, 0, job.matrix);
     const int bytes = matrix.part_of(job.row_tile).tile_bytes;
 #pragma unroll 1
     for (int i = 0; i < matrix.column_tiles; ++i, ++piece, from += bytes) {
       const Barrier& filled = shared.weight_ring.reserve(piece, bytes);
-      bulk_copy(weight_slot(arguments, shared, lane_index(), piece % kWeightSlots), from, bytes, filled);
+      bulk_copy(weight_slot(arguments, shared, warp, piece % kWeightSlots), from, bytes, filled);
     }
   });
 }
@@ -126,7 +125,7 @@ template <Epilogue kEpilogue>
 __device__ __forceinline__ void finish(const Arguments& arguments, Job job, const float (&sums)[64]) {
   const Product& product = arguments.product;
   const ProductOutput& output = arguments.output;
-  const float4 factors = __ldg(product.matrix.pairs + job.row_tile * kTilePairs + quad_index());
+  const float4 factors = __ldg(product.matrix.pair(job.row_tile * kTilePairs + quad_index(), job.matrix));
   const float input_factor = 1 / product.input_scale;
   const auto activated = [&](float x) { return activate(product.activation, x); };
   uint4* const runs = output.operands.run(job.token_block * kBlockTokens,
@@ -197,6 +196,7 @@ __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& sha
     if (arguments.token_outputs != nullptr) return finish_callers(arguments, job, sums);
     switch (arguments.product.epilogue) {
       case Epilogue::kStore:
+      case Epilogue::kGateLater:
         finish<Epilogue::kStore>(arguments, job, sums);
         break;
       case Epilogue::kAccumulate:
@@ -224,11 +224,11 @@ __global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tiles(const __
   copy_codebooks(arguments.product.matrix.codebooks, weight_slot(arguments, shared, arguments.warps, 0));
   __syncthreads();
   const int warp = warp_index();
-  if (warp != 1 || arguments.matrices.table != nullptr) await_previous_kernel();
+  if (warp == 0 || warp >= kGroupWarps || arguments.matrices.table != nullptr) await_previous_kernel();
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x == 0) copy_inputs(arguments, shared);
-    if (warp == 1 && lane_index() < arguments.warps) copy_weights(arguments, shared);
+    if (const int served = served_warp(warp); served < arguments.warps) copy_weights(arguments, shared, served);
   } else {
     cutlass::arch::warpgroup_reg_alloc<112>();
     run_jobs(arguments, shared, warp - kGroupWarps);
@@ -262,8 +262,9 @@ void launch_product(const Launch& launch, Arguments& arguments) {
 
 }  // namespace
 
-void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output) {
-  Arguments arguments{product, input, output, tokens, {.run = tokens}};
+void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output,
+              const int* block_experts) {
+  Arguments arguments{product, input, output, tokens, {block_experts, tokens}};
   launch_product(launch, arguments);
 }
 

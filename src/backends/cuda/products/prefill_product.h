@@ -1,7 +1,7 @@
 // The prefill product, for a stand-alone call.
 #pragma once
 
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/prefill/prefill.h"
 #include "backends/cuda/products/caller.h"
 
 namespace quern::cuda {

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/prefill.h"
+#include "backends/cuda/experts/sort.h"
+#include "backends/cuda/prefill/prefill.h"
 #include "backends/cuda/products/caller.h"
 #include "backends/cuda/products/wide_product.h"
 #include "backends/cuda/tiles/pack.h"
@@ -62,19 +63,17 @@ class DeviceWeights final : public PackedWeights {
       product.blocks = tokens, product.block_tokens = 1;
       return multiply_narrow(launch, product);
     }
-    if (product.matrices > kMaxExperts)
-      throw Error(
-          fmt::format("expert_matmul: {} experts are more than CUDA's limit of {}", product.matrices, kMaxExperts));
-    // A block of twice the mean holds most experts' tokens.
-    const int mean = divide_up(tokens, product.matrices);
-    const bool is_wide = mean <= kMaxWideTokens;
-    product.block_tokens = is_wide ? wide_block_tokens(std::min(2 * mean, kMaxWideTokens)) : Operands::kBlockTokens;
-    const int used = std::min(tokens, product.matrices);
-    product.blocks = used + (tokens - used) / product.block_tokens;
-    const Scratch sorted(launch, (product.blocks + product.slots()) * sizeof(int));
-    product.block_matrices.table = sorted.data<int>();
-    product.block_members = sorted.data<int>() + product.blocks;
-    sort_by_expert(launch, product);
+    if (product.matrices > kMaxSortedExperts)
+      throw Error(fmt::format("expert_matmul: {} experts are more than CUDA's limit of {}", product.matrices,
+                              kMaxSortedExperts));
+    const bool is_wide = divide_up(tokens, product.matrices) <= kMaxWideTokens;
+    SortedChoices sorted = SortedChoices::sized_for(
+        tokens, product.matrices, is_wide ? wide_expert_tokens(tokens, product.matrices) : Operands::kBlockTokens);
+    const Scratch memory(launch, sorted.size() * sizeof(int));
+    sorted = sorted.stored_in(memory.data<int>());
+    sort_by_expert(launch, call.ids, product.matrices, sorted);
+    product.blocks = sorted.blocks, product.block_tokens = sorted.block_tokens;
+    product.block_matrices.table = sorted.experts, product.block_members = sorted.members;
     (is_wide ? multiply_wide : multiply_many)(launch, product);
   }
 
@@ -89,7 +88,7 @@ class DeviceWeights final : public PackedWeights {
             .bias = options.bias.value_or(ConstTensor{}),
             .out = out,
             .accumulate = options.accumulate,
-            .has_aligned_input = has_aligned_runs(x, 4),
+            .has_aligned_input = shape_[3] > 0 && shape_[3] % 4 == 0 && has_aligned_runs(x, 4),
             .has_aligned_output = has_aligned_runs(out, 2)};
   }
 

@@ -1,6 +1,8 @@
 // How the wgmma products deal a matrix's rows of tiles to their warps.
 #pragma once
 
+#include <climits>
+
 #include "backends/cuda/warpgroup.cuh"
 
 namespace quern::cuda {
@@ -24,6 +26,12 @@ inline int largest_tile_bytes(const PackedMatrix& matrix) {
   int bytes = 0;
   for (const MatrixPart& part : matrix.parts) bytes = std::max(bytes, part.tile_bytes);
   return bytes;
+}
+
+// The first warp of the copying group takes the inputs. A warp starts its lanes' copies one after another, so the
+// others share the weights. This is the multiplying warp that a thread copies them for, if there is one of that number.
+__device__ inline int served_warp(int warp) {
+  return warp == 0 ? INT_MAX : lane_index() * (kGroupWarps - 1) + warp - 1;
 }
 
 struct WarpRow {

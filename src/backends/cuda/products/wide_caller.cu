@@ -23,8 +23,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto [slot, tile] = Place(wide.matrix.column_tiles);
   const CallerToken token(product, slot / wide.block_tokens, slot % wide.block_tokens);
   if (!token.exists()) return;
-  store_inputs(wide, slot, tile,
-               ScaledInputs({token.inputs(input_column(tile, 0)), token.inputs(input_column(tile, 1))}));
+  TileInputs values;
+  token.read(values, [tile = tile](int slab) { return input_column(tile, slab); });
+  store_inputs(wide, slot, tile, ScaledInputs(values));
 }
 
 __global__ void __launch_bounds__(kThreads)

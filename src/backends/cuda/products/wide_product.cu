@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <bit>
+
 #include "backends/cuda/overlap.cuh"
 #include "backends/cuda/products/warp_rows.cuh"
 #include "backends/cuda/shared_ring.cuh"
@@ -12,6 +14,10 @@ namespace quern::cuda {
 namespace {
 
 constexpr int kMaxSlots = 8;
+// Up to this many tokens take mma rather than wgmma. With the registers and the shared memory that are then left over,
+// a small kernel can run beside the product, which then needn't wait for it before it starts fetching weights.
+constexpr int kFewTokens = 16;
+constexpr int kSpareSharedBytes = 1 << 10;
 
 // The slots follow, and then the codebooks. A slot has a column tile's inputs, and then each warp's weights.
 struct alignas(128) Shared {
@@ -23,6 +29,54 @@ struct Arguments : WideProduct {
   int slots, slot_bytes;
   int input_bytes, tile_bytes;  // in a slot
 };
+
+// Four 8 x 8 matrices of f16 from shared memory, as mma operands. Each lane names one of their rows.
+__device__ inline uint4 load_four_matrices(const uint4* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(cute::cast_smem_ptr_to_uint(row)));
+  return m;
+}
+
+// Tokens past the block's get whatever follows its inputs, and their sums are dropped.
+template <class Block, int kSums>
+__device__ __forceinline__ void add_tile(Tile tile, const WideInputs* inputs, float (&totals)[kSums]) {
+  float sums[kSums] = {};
+  const auto add_step = [&](int step, const uint32_t(&fragment)[4]) QUERN_INLINE {
+    if constexpr (2 * kSums == kFewTokens) {
+      const uint4 runs = load_four_matrices(inputs[lane_index() / 16].runs[2 * step] + lane_index() % 16);
+      mma(reinterpret_cast<float(&)[4]>(sums[0]), fragment, runs.x, runs.y);
+      mma(reinterpret_cast<float(&)[4]>(sums[4]), fragment, runs.z, runs.w);
+    } else {
+      group_mma<Major::K>(sums, fragment, SharedOperand<kBlockBytes, sizeof(WideInputs)>(inputs).step(step));
+    }
+  };
+  unrolled<kTileQuarters>([&](auto quarter) QUERN_INLINE {
+    constexpr bool kAddsOffsets = TileLayout<Block>::kIsCentred && quarter + 1 == kTileQuarters;
+    QuarterFragments fragments;
+    read_quarter<Block, quarter, CentredOffsets::kLeftOut>(tile, fragments);
+    uint32_t offsets[4] = {};
+    if constexpr (kAddsOffsets) read_centred_offsets<Block>(tile.bytes, offsets);
+    const auto add_steps = [&]() QUERN_INLINE {
+#pragma unroll
+      for (int step = 0; step < kQuarterSteps; ++step) add_step(quarter * kQuarterSteps + step, fragments[step]);
+      if constexpr (kAddsOffsets) add_step(WideInputs::kRuns / 2, offsets);
+    };
+    if constexpr (2 * kSums == kFewTokens) {
+      add_steps();
+    } else {
+      pin(fragments);
+      if constexpr (kAddsOffsets) pin(offsets);
+      multiply_and_wait(sums, add_steps);
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) {
+    const float2 unscale = reinterpret_cast<const float2*>(inputs[i / 4].unscale)[place_in_quad()];
+    totals[i] = fmaf(sums[i], i % 2 == 0 ? unscale.x : unscale.y, totals[i]);
+  }
+}
 
 class Job {
  public:
@@ -95,34 +149,6 @@ class Job {
     }
   }
 
-  // Tokens past the block's get whatever follows its inputs, and their sums are dropped.
-  template <class Block, int kSums>
-  __device__ __forceinline__ static void add_tile(Tile tile, const WideInputs* inputs, float (&totals)[kSums]) {
-    const SharedOperand<kBlockBytes, sizeof(WideInputs)> operand(inputs);
-    float sums[kSums] = {};
-    unrolled<kTileQuarters>([&](auto quarter) QUERN_INLINE {
-      constexpr bool kAddsOffsets = TileLayout<Block>::kIsCentred && quarter + 1 == kTileQuarters;
-      QuarterFragments fragments;
-      read_quarter<Block, quarter, CentredOffsets::kLeftOut>(tile, fragments);
-      pin(fragments);
-      uint32_t offsets[4];
-      if constexpr (kAddsOffsets) read_centred_offsets<Block>(tile.bytes, offsets), pin(offsets);
-      multiply_and_wait(sums, [&] {
-#pragma unroll
-        for (int step = 0; step < kQuarterSteps; ++step)
-          group_mma<Major::K>(sums, fragments[step], operand.step(quarter * kQuarterSteps + step));
-        if constexpr (kAddsOffsets) group_mma<Major::K>(sums, offsets, operand.step(WideInputs::kRuns / 2));
-      });
-    });
-#pragma unroll
-    for (int group = 0; group < kSums / 4; ++group) {
-      const float2 unscale = reinterpret_cast<const float2*>(inputs[group].unscale)[place_in_quad()];
-#pragma unroll
-      for (int i = 4 * group; i < 4 * group + 4; ++i)
-        totals[i] = fmaf(sums[i], i % 2 == 0 ? unscale.x : unscale.y, totals[i]);
-    }
-  }
-
   template <int kSums>
   __device__ __forceinline__ void store(int row_tile, const float (&totals)[kSums], bool adds) const {
     const size_t token_stride = static_cast<size_t>(arguments_.splits) * arguments_.pairs();
@@ -144,8 +170,10 @@ class Job {
   const int block_, split_, first_warp_;
 };
 
+// The bound for few tokens is what limits their registers.
 template <int kTokens>
-__global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tens(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kMaxProductThreads + (kTokens == kFewTokens ? kGroupThreads : 0), 1)
+    multiply_tens(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Job job(arguments, shared);
@@ -158,11 +186,11 @@ __global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tens(const __g
   copy_codebooks(arguments.matrix.codebooks, job.slot(arguments.slots));
   __syncthreads();
   if (const int warp = warp_index(); warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if constexpr (kTokens > kFewTokens) cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x == 0) job.copy_inputs();
-    if (warp == 1 && lane_index() < arguments.warps) job.copy_weights(matrix, lane_index());
+    if (const int served = served_warp(warp); served < arguments.warps) job.copy_weights(matrix, served);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<112>();
+    if constexpr (kTokens > kFewTokens) cutlass::arch::warpgroup_reg_alloc<112>();
     await_previous_kernel();
     job.multiply<kTokens / 2>(warp - kGroupWarps);
   }
@@ -190,14 +218,15 @@ int quickest_splits(const PackedMatrix& matrix, int blocks, int multiprocessors)
 }
 
 void multiply(const Launch& launch, const WideProduct& product) {
-  const int width = product.block_tokens <= kMaxWideTokens / 2 ? kMaxWideTokens / 2 : kMaxWideTokens;
+  const int width = std::max<int>(kFewTokens, std::bit_ceil<unsigned>(product.block_tokens));
   const auto input_bytes = [](int tokens) {
     return tokens / WideInputs::kTokens * static_cast<int>(sizeof(WideInputs));
   };
   Arguments arguments{product};
   arguments.input_bytes = input_bytes(product.block_tokens);
   arguments.tile_bytes = largest_tile_bytes(product.matrix);
-  const int fixed_bytes = sizeof(Shared) + product.matrix.codebooks.bytes, room = launch.shared_bytes() - fixed_bytes;
+  const int fixed_bytes = sizeof(Shared) + product.matrix.codebooks.bytes,
+            room = launch.shared_bytes() - fixed_bytes - kSpareSharedBytes;
   const auto slot_bytes = [&](int groups) {
     return round_up(std::max(input_bytes(width), arguments.input_bytes + groups * kGroupWarps * arguments.tile_bytes),
                     128);
@@ -214,7 +243,8 @@ void multiply(const Launch& launch, const WideProduct& product) {
   arguments.slots = std::min(kMaxSlots, room / arguments.slot_bytes);
   const unsigned jobs = row_blocks_of(product.matrix, groups) * product.splits * product.blocks;
   const auto launch_kernel = width == kMaxWideTokens ? launch_overlapped<multiply_tens<kMaxWideTokens>, Arguments>
-                                                     : launch_overlapped<multiply_tens<kMaxWideTokens / 2>, Arguments>;
+                             : width == kFewTokens   ? launch_overlapped<multiply_tens<kFewTokens>, Arguments>
+                                                     : launch_overlapped<multiply_tens<2 * kFewTokens>, Arguments>;
   launch_kernel(launch, jobs, (groups + 1) * kGroupThreads, fixed_bytes + arguments.slots * arguments.slot_bytes,
                 arguments);
 }

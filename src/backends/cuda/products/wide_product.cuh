@@ -31,16 +31,18 @@ struct TwoPairs {
   float2 first, second;
 };
 
-__device__ inline TwoPairs total_of(const WideProduct& product, int slot, int pair) {
+// There are at most kSplits.
+template <int kSplits = kMaxSplits>
+__device__ TwoPairs total_of(const WideProduct& product, int slot, int pair) {
   const float2* sums = product.sums + static_cast<size_t>(slot) * product.splits * product.pairs() + pair;
-  float4 parts[kMaxSplits];
+  float4 parts[kSplits];
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
+  for (int split = 0; split < kSplits; ++split) {
     parts[split] = split < product.splits ? *reinterpret_cast<const float4*>(sums + split * product.pairs()) : float4{};
   }
   TwoPairs total{};
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
+  for (int split = 0; split < kSplits; ++split) {
     total = {plus(total.first, {parts[split].x, parts[split].y}), plus(total.second, {parts[split].z, parts[split].w})};
   }
   return total;

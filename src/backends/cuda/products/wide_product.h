@@ -9,7 +9,7 @@ namespace quern::cuda {
 constexpr int kMaxWideTokens = 64;  // in a block of tokens
 
 // A column tile of eight tokens, as wgmma reads it.
-struct WideInputs {
+struct alignas(128) WideInputs {
   static constexpr int kTokens = 8;
   static constexpr int kRuns = kTileColumns / 8;
 
@@ -37,6 +37,11 @@ struct WideProduct {
 // The tokens in each of the fewest equal blocks that hold `tokens`.
 inline int wide_block_tokens(int tokens) {
   return round_up(divide_up(tokens, divide_up(tokens, kMaxWideTokens)), WideInputs::kTokens);
+}
+
+// The same for experts. A block of twice the mean holds most experts' tokens.
+inline int wide_expert_tokens(int choices, int experts) {
+  return wide_block_tokens(std::min(2 * divide_up(choices, experts), kMaxWideTokens));
 }
 
 // The power of two, up to kMaxSplits, that keeps the multiprocessors busiest.

@@ -40,7 +40,7 @@ __global__ void measure_rows(const __grid_constant__ SourceRows source) {
   }
   const int exponent = 14 - max(-100, min(ilogbf(lanes_max(largest)), 127));
   if (lane_index() != 0) return;
-  float* entry = &source.pairs[static_cast<size_t>(row_tile) * kTilePairs + pair].x + second;
+  float* entry = &source.pair(row_tile, pair).x + second;
   entry[0] = ldexpf(1, code_shift<Block>(second) - exponent);
   entry[2] =
       source.bias[second] != nullptr && row != nullptr ? source.bias[second][source.row_of(row_tile, pair, second)] : 0;
@@ -94,7 +94,7 @@ bool is_dense(const Blocks& blocks) {
 
 }  // namespace
 
-PackedMatrix Packer::pack(const std::vector<const Projection*>& projections, Epilogue epilogue) {
+PackedMatrix Packer::pack(const std::vector<const Projection*>& projections, Epilogue epilogue, int matrices) {
   size_t bytes = 0;
   for (const Projection* projection : projections) {
     bytes += projection->weights.bytes() + std::span(projection->bias).size_bytes() + 2 * kStagingAlignment;
@@ -103,7 +103,8 @@ PackedMatrix Packer::pack(const std::vector<const Projection*>& projections, Epi
   std::vector<SourceRows> parts;
   for (const auto* projection : projections) {
     const auto& [matrix, bias] = *projection;
-    const Blocks blocks{stage(matrix.data, matrix.bytes()), matrix.format, {1, 1, matrix.rows, matrix.columns}};
+    const Blocks blocks{
+        stage(matrix.data, matrix.bytes()), matrix.format, {1, matrices, matrix.rows / matrices, matrix.columns}};
     const auto* staged_bias = reinterpret_cast<const float*>(stage(bias.data(), std::span(bias).size_bytes()));
     if (epilogue != Epilogue::kGate || parts.empty()) parts.push_back({{blocks}, {staged_bias}, epilogue});
     parts.back().weights[1] = blocks;
@@ -137,6 +138,7 @@ PackedMatrix Packer::pack_parts(std::span<SourceRows> parts) {
   int first_row_tile = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
     SourceRows& source = parts[i];
+    source.all_row_tiles = matrix.row_tiles;
     source.column_tiles = matrix.column_tiles;
     source.pairs = pairs + first_row_tile * kTilePairs;
     visit_format(source.weights[0].format, [&]<class Block>(std::type_identity<Block>) {

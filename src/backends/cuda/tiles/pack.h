@@ -14,8 +14,9 @@ class Packer {
  public:
   explicit Packer(Arena& arena) : arena_(arena) {}
 
-  // For Epilogue::kGate the projections are the gate and the up matrix, in one format. Otherwise they are stacked.
-  PackedMatrix pack(const std::vector<const Projection*>& projections, Epilogue epilogue);
+  // For Epilogue::kGate the projections are the gate and the up matrix, in one format. Otherwise each is a part.
+  // Their rows may be those of several matrices.
+  PackedMatrix pack(const std::vector<const Projection*>& projections, Epilogue epilogue, int matrices = 1);
   // Four-dimensional blocks, as a stack of matrices.
   PackedMatrix pack(const Blocks& blocks);
 

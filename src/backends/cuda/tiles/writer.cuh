@@ -10,9 +10,14 @@ struct SourceRows {
   Blocks weights[2];
   const float* bias[2];
   Epilogue epilogue;
-  int row_tiles;  // in each matrix of the stack
+  int row_tiles, all_row_tiles;  // of this part and of all, in each matrix of the stack
   int column_tiles;
   float4* pairs;  // to fill in
+
+  [[nodiscard]] __device__ float4& pair(int row_tile, int pair) const {
+    return pairs[(static_cast<size_t>(row_tile / row_tiles) * all_row_tiles + row_tile % row_tiles) * kTilePairs +
+                 pair];
+  }
 
   [[nodiscard]] __device__ int row_of(int row_tile, int pair, int second) const {
     return output_of(epilogue, row_tile % row_tiles, pair, second);
@@ -86,7 +91,7 @@ class TileWriter {
  public:
   __device__ TileWriter(const SourceRows& source, int row_tile, int column_tile, std::byte* tile)
       : source_(source), column_tile_(column_tile), tile_(tile) {
-    const float4 factors = source.pairs[static_cast<size_t>(row_tile) * kTilePairs + quad_index()];
+    const float4 factors = source.pair(row_tile, quad_index());
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       rows_[second] = source.row(row_tile, quad_index(), second);

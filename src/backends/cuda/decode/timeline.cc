@@ -1,11 +1,11 @@
-#include "backends/cuda/timeline.h"
+#include "backends/cuda/decode/timeline.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <fstream>
 
-#include "backends/cuda/decode.h"
+#include "backends/cuda/decode/decode.h"
 #include "quern/error.h"
 
 namespace quern::cuda {
@@ -15,7 +15,7 @@ const char* name_of(const std::vector<Stage>& stages, size_t index) {
   if (stages[index].is_attention) return "attention";
   if (index + 1 == stages.size()) return "logits";
   const Epilogue epilogue = stages[index].product.epilogue;
-  if (epilogue == Epilogue::kStore) return "qkv";
+  if (epilogue == Epilogue::kStore) return stages[index + 1].is_attention ? "qkv" : "router";
   if (epilogue != Epilogue::kAccumulate) return "up";
   return stages[index - 1].is_attention ? "output" : "down";
 }

@@ -5,22 +5,24 @@
 
 #include <cuda/std/bit>
 
-#include "backends/cuda/decode_block.cuh"
+#include "backends/cuda/decode/decode_route.cuh"
 
 namespace quern::cuda {
 
-struct WeightRing {
+struct alignas(128) WeightRing {
   // A worker skips the other team's chunks. With only half the slots in use, it still can't mistake a barrier's phase.
   static constexpr uint32_t kSlots = 2 * kMostChunksInRing;
 
   Barrier filled[kSlots], drained[kSlots];
   uint32_t offsets[kSlots];  // into `bytes`
+  Route route;
 
   // The ring's bytes follow it.
   __device__ std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
 
   __device__ void initialize() const {
     for (int i = 0; i < kSlots; ++i) filled[i].init(1), drained[i].init(kTeamWarps * kWarpSize);
+    route.initialize();
   }
 
   __device__ static void wait(const Barrier (&barriers)[kSlots], uint32_t chunk) {
@@ -40,7 +42,7 @@ struct WeightRing {
       return __ldg(reinterpret_cast<const uint4*>(copies + first + lane_index()));
     };
     uint4 held{}, next = load(0);
-    uint32_t oldest = 0, first_unfilled = 0;
+    uint32_t oldest = 0, first_unfilled = 0, routes = 0;
     for (uint32_t chunk = 0;; ++chunk) {
       if (chunk % kWarpSize == 0) held = next, next = load(chunk + kWarpSize);
       const auto word = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, chunk); };
@@ -50,10 +52,17 @@ struct WeightRing {
       while (chunk - first_unfilled > copy.unfilled) wait(filled, first_unfilled++);
 #pragma unroll 1
       while (chunk - oldest > copy.undrained) wait(drained, oldest++);
+      if ((copy.route & ChunkCopy::kAwaitsRoute) != 0) route.chosen.wait(routes++ % 2);
       __syncwarp();
-      if (cute::elect_one_sync()) {
-        const uint32_t slot = chunk % kSlots, offset = copy.offset * ChunkCopy::kUnit,
-                       size = copy.size * ChunkCopy::kUnit;
+      const uint32_t slot = chunk % kSlots, offset = copy.offset * ChunkCopy::kUnit,
+                     size = copy.size * ChunkCopy::kUnit;
+      if (copy.pieces > 0) {
+        const int piece = min(lane_index(), copy.pieces - 1);
+        const std::byte* from = copy.from + route.offsets[(copy.route & ~ChunkCopy::kAwaitsRoute) + piece];
+        __syncwarp();
+        if (lane_index() == 0) offsets[slot] = offset, filled[slot].arrive_and_expect_tx(copy.pieces * size);
+        if (lane_index() == piece) bulk_copy(bytes() + offset + piece * size, from, size, filled[slot], Reuse::kNone);
+      } else if (cute::elect_one_sync()) {
         offsets[slot] = offset;
         filled[slot].arrive_and_expect_tx(size);
         bulk_copy(bytes() + offset, copy.from, size, filled[slot], Reuse::kNone);

@@ -4,12 +4,13 @@
 #include <array>
 #include <bit>
 
+#include "backends/cuda/decode/weight_schedule.h"
 #include "backends/cuda/runtime.h"
-#include "backends/cuda/weight_schedule.h"
 
 namespace quern::cuda {
 
-constexpr int kMaxDecodeTokens = 8;
+// Every block reads all inputs, so past this many the wide chain is quicker. A model with experts takes only one.
+constexpr int kMaxDecodeTokens = 4;
 constexpr int kRelayBuffers = 3;
 constexpr int kMaxStages = 255 * kRelayBuffers;  // as many as there are tags (relay.cuh)
 
@@ -31,8 +32,8 @@ struct DecodeArguments {
   int copies_stride;
   int ring_bytes;
   Codebooks codebooks;
-  int token_bits;  // the batch has at most 2^token_bits tokens
-  Traversal traversal;
+  int token_bits;   // the batch has at most 2^token_bits tokens
+  int fetch_tiles;  // of the input, that are staged at a time; whole bands
 };
 
 class DecodeKernel {
@@ -62,7 +63,7 @@ class DecodeKernel {
   DecodeArguments arguments_{};
   float* relays_ = nullptr;  // [token][kRelayBuffers][width]
   int relays_stride_ = 0;
-  std::vector<PackedMatrix> matrices_;
+  std::vector<Product> products_;
   std::array<Shape, std::bit_width(unsigned{kMaxDecodeTokens})> shapes_{};  // by DecodeArguments::token_bits
 };
 

@@ -1,7 +1,7 @@
 // What the threads of one block of the decode kernel share.
 #pragma once
 
-#include "backends/cuda/decode.h"
+#include "backends/cuda/decode/decode.h"
 #include "backends/cuda/relay.cuh"
 
 namespace quern::cuda {
@@ -14,6 +14,12 @@ constexpr int kWorkerThreads = kWorkerWarps * kWarpSize;
 // A stage, with all that the host can work out for it: each instruction here is on the token's critical path.
 struct alignas(16) DecodeStage : Stage {
   Relay input, output;
+  // For the gate and up rows of experts: the router's results, how many blocks need the route, and the sizes of an
+  // expert's parts and of a tile of its down matrix.
+  Relay scores;
+  int routing_blocks;
+  int down_tile_bytes;
+  int64_t expert_bytes[kRoutedParts];
   int most_tiles;                   // a product's row tiles in one block
   int group, bundles, most_splits;  // attention's (decode_attention.cuh)
 };

@@ -1,12 +1,13 @@
-#include "backends/cuda/decode.h"
+#include "backends/cuda/decode/decode.h"
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backends/cuda/attention/decode_attention.cuh"
-#include "backends/cuda/decode_product.cuh"
+#include "backends/cuda/decode/decode_product.cuh"
 #include "backends/cuda/shared_ring.cuh"
 
 namespace quern::cuda {
@@ -70,10 +71,22 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ De
 void shape_for(int tokens, DecodeArguments& arguments) {
   arguments.batch.tokens = tokens;
   arguments.token_bits = std::bit_width(static_cast<unsigned>(tokens - 1));
-  // In the epilogue, each pair of rows has a thread for each token.
-  arguments.traversal.sweep_bits =
-      std::min(4, std::countr_zero(unsigned{kWorkerThreads / kTilePairs}) - arguments.token_bits);
-  arguments.traversal.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
+  arguments.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
+}
+
+// The gate and up rows read what the router read. That is safe until the down product writes over it (relay.cuh).
+void link_experts(const DecodeStage& router, DecodeStage& up, const DecodeStage& down) {
+  const PackedMatrix& columns = down.product.matrix;
+  const int places = up.product.routing.places();
+  up.scores = std::exchange(up.input, router.input);
+  up.routing_blocks = std::max(up.product.matrix.row_tiles, columns.row_tiles);
+  const auto expert_bytes = [&](const PackedMatrix& matrix, int index) {
+    const MatrixPart& part = matrix.parts[index];
+    return int64_t{part.end_row_tile - part.first_row_tile} * matrix.column_tiles * part.tile_bytes / places;
+  };
+  for (int part = 0; part + 1 < kRoutedParts; ++part) up.expert_bytes[part] = expert_bytes(up.product.matrix, part);
+  up.expert_bytes[kRoutedParts - 1] = expert_bytes(columns, 0);
+  up.down_tile_bytes = columns.parts[0].tile_bytes;
 }
 
 }  // namespace
@@ -81,17 +94,23 @@ void shape_for(int tokens, DecodeArguments& arguments) {
 DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<Stage>& stages, const Batch& batch,
                            float* logits, int logits_stride)
     : queue_(queue), arena_(arena) {
-  const int width = widest_results(stages), blocks = queue.multiprocessors();
-  arguments_.traversal.blocks = blocks;
+  std::vector<Stage> spread = stages;
+  for (Stage& stage : spread) {
+    if (stage.is_attention) continue;
+    products_.push_back(stage.product);
+    stage.product = spread_over_experts(stage.product);
+  }
+  arguments_.codebooks = products_.back().matrix.codebooks;  // those of all earlier matrices come first
+  const int width = widest_results(spread), blocks = queue.multiprocessors();
   relays_stride_ = kRelayBuffers * width;
   relays_ = arena.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
 
   std::vector<DecodeStage> linked;
   Relay input{batch.residual, batch.residual_stride};
-  for (const Stage& plain : stages) {
+  for (const Stage& plain : spread) {
     const uint32_t index = linked.size();
     DecodeStage stage{plain, input};
-    input = stage.output = &plain == &stages.back() ? Relay{logits, logits_stride}
+    input = stage.output = &plain == &spread.back() ? Relay{logits, logits_stride}
                                                     : Relay{relays_ + index % kRelayBuffers * width, relays_stride_,
                                                             index / kRelayBuffers + 1, Relay::kTagMask};
     if (stage.is_attention) {
@@ -99,8 +118,9 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
       arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage.attention, blocks));
     } else {
       stage.most_tiles = divide_up(stage.product.matrix.row_tiles, blocks);
-      matrices_.push_back(stage.product.matrix);
-      arguments_.codebooks = stage.product.matrix.codebooks;  // those of all earlier matrices come first
+      if (stage.product.is_routed() && stage.product.epilogue == Epilogue::kAccumulate) {
+        link_experts(linked[index - 2], linked[index - 1], stage);
+      }
     }
     for (int tokens = 1; tokens <= kMaxDecodeTokens; tokens *= 2) {
       shape_for(tokens, arguments_);
@@ -123,7 +143,7 @@ void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) 
   Shape& shape = shapes_[arguments_.token_bits];
   arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - arguments_.codebooks.bytes - shape.scratch_bytes;
   if (shape.copies == nullptr) {
-    const WeightSchedule schedule = schedule_weights(matrices_, arguments_.traversal, arguments_.ring_bytes);
+    const WeightSchedule schedule = schedule_weights(products_, queue_.multiprocessors(), arguments_.ring_bytes);
     shape.copies = arena_.upload(schedule.copies);
     shape.copies_stride = schedule.stride;
   }

@@ -30,15 +30,18 @@ struct ProductOutput {
   float operand_scale;
 };
 
-// Rows of floats that are a product's input. Token i is row rows[i], or row i if `rows` is null.
+// Rows of floats that are a product's input. Token i is row rows[i] / choices, and absent if that is negative. Without
+// `rows`, it is row i.
 struct InputRows {
   const float* values;
   int stride;
   const int* rows;
+  int choices = 1;
 };
 
 // Applies the product's norm or gates.
 void prepare_operands(const Launch& launch, const Product& product, InputRows input, int tokens, Operands output);
-void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output);
+void multiply(const Launch& launch, const Product& product, Operands input, int tokens, const ProductOutput& output,
+              const int* block_experts = nullptr);
 
 }  // namespace quern::cuda

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/attention/prefill_attention.h"
 #include "backends/cuda/device_model.h"
+#include "backends/cuda/experts/router.h"
 
 namespace quern::cuda {
 
@@ -21,8 +22,8 @@ class PrefillChain {
  private:
   const Queue& queue_;
   const DeviceModel& model_;
-  int group_ = 0;  // the most query heads to a KV head
-  int results_stride_ = 0;
+  Router router_;
+  int group_ = 0;             // the most query heads to a KV head
   float* results_ = nullptr;  // of a product that only stores them
   half* queries_ = nullptr;
   // Attention has operands of its own, since it relies on their padding staying zero.

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/decode/weight_ring.cuh"
 #include "backends/cuda/products/staged_tile.cuh"
-#include "backends/cuda/weight_ring.cuh"
 
 namespace quern::cuda {
 
@@ -12,6 +12,8 @@ namespace quern::cuda {
 constexpr int kWarpFetches = 4;
 
 static_assert(kWorkerWarps == kPartialSums);
+// In the epilogue, each pair of rows has a thread for each token.
+static_assert(kSweepTiles * kTilePairs * kMaxDecodeTokens <= kWorkerThreads);
 
 // Of one row tile and token, padded against bank conflicts.
 using PartialSums = float2[kWorkerWarps + 1][kTilePairs];
@@ -24,8 +26,8 @@ struct ProductScratch {
 
   __host__ __device__ ProductScratch(const DecodeArguments& arguments, const DecodeStage& stage) {
     const int column_tiles = stage.product.matrix.column_tiles, tokens = arguments.batch.tokens;
-    sums = std::min(column_tiles, arguments.traversal.fetch_tiles) * tokens * sizeof(StagedInput);
-    squares = sums + std::min(stage.most_tiles, 1 << arguments.traversal.sweep_bits) * tokens * sizeof(PartialSums);
+    sums = std::min(column_tiles, arguments.fetch_tiles) * tokens * sizeof(StagedInput);
+    squares = sums + std::min(stage.most_tiles, int{kSweepTiles}) * tokens * sizeof(PartialSums);
     end = squares + tokens * column_tiles * sizeof(float);
   }
 };
@@ -45,12 +47,15 @@ class DecodeProduct {
         tokens_(arguments_.batch.tokens) {}
 
   __device__ __forceinline__ void run() {
-    const int sweep_tiles = gridDim.x << arguments_.traversal.sweep_bits;
+    // The last warp is the likeliest to have no inputs to stage.
+    if (worker_.warp == kWorkerWarps - 1 && blockIdx.x < uniform(worker_.stage.routing_blocks))
+      ring_.route.choose(worker_.stage);
+    const int sweep_tiles = gridDim.x * kSweepTiles;
     // Only the first blocks have a tile in the last row of blocks.
     int rows = uniform(worker_.stage.most_tiles);
     rows -= blockIdx.x + (rows - 1) * gridDim.x >= row_tiles_ ? 1 : 0;
     for (int first_row = blockIdx.x; rows > 0; first_row += sweep_tiles, rows -= sweep_rows_) {
-      sweep_rows_ = min(rows, 1 << arguments_.traversal.sweep_bits);
+      sweep_rows_ = min(rows, kSweepTiles);
       sweep(first_row, min(row_tiles_, first_row + sweep_tiles));
     }
   }
@@ -207,31 +212,59 @@ class DecodeProduct {
     return sums[0];
   }
 
+  __device__ const float4* down_factors(int place, int row_tile, int pair) const {
+    return product_.matrix.pair(row_tile * kTilePairs + pair, ring_.route.choices[place].expert);
+  }
+
+  // Those of gate and up rows, which belong to one expert. A down row has too many to hold.
+  __device__ void fetch_expert_factors(int row_tile, int pair, float4& factors) const {
+    if (product_.epilogue == Epilogue::kAccumulate) return prefetch_line(down_factors(pair, row_tile, 0));
+    const int bits = product_.routing.place_bits(), expert = ring_.route.choices[row_tile & ((1 << bits) - 1)].expert;
+    factors = __ldg(product_.matrix.pair((expert * (row_tiles_ >> bits) + (row_tile >> bits)) * kTilePairs + pair));
+  }
+
+  __device__ float2 total_of_experts(int row, int row_tile, int pair) const {
+    float4 factors[kMaxUsedExperts];
+#pragma unroll
+    for (int place = 0; place < kMaxUsedExperts; ++place) factors[place] = __ldg(down_factors(place, row_tile, pair));
+    const int places = product_.routing.places(), used = uniform(product_.routing.used);
+    float2 total{};
+#pragma unroll
+    for (int place = 0; place < kMaxUsedExperts; ++place) {
+      if (place >= used) break;
+      float2 sums = partial_sums(row)[0][place][pair];
+#pragma unroll 1
+      for (int i = place + places; i < min(column_tiles_, kPartialSums); i += places)
+        sums = plus(sums, partial_sums(row)[0][i][pair]);
+      total = add_expert(total, finish_pair(sums, 1, factors[place]), ring_.route.choices[place].weight);
+    }
+    return total;
+  }
+
   __device__ __forceinline__ void sweep(int first_row, int end_row) {
     // What this thread will finish.
-    const int pair = threadIdx.x % kTilePairs,
-              row = threadIdx.x / kTilePairs & ((1 << arguments_.traversal.sweep_bits) - 1);
-    const int token = threadIdx.x / kTilePairs >> arguments_.traversal.sweep_bits,
-              row_tile = first_row + row * gridDim.x;
+    const int pair = thread_index() % kTilePairs, row = thread_index() / kTilePairs % kSweepTiles;
+    const int token = thread_index() / kTilePairs / kSweepTiles, row_tile = first_row + row * gridDim.x;
     const bool finishes = token < tokens_ && row_tile < end_row;
     // The same thread adds to the same elements in every stage, so they need no tags and stay exact.
     const auto residual = [&] {
       return reinterpret_cast<float2*>(arguments_.batch.residual + token * arguments_.batch.residual_stride) +
              row_tile * kTilePairs + pair;
     };
-    if (finishes)
-      asm volatile("prefetch.global.L2 [%0];" : : "l"(product_.matrix.pairs + row_tile * kTilePairs + pair));
+    const bool is_routed = uniform(product_.is_routed());
+    if (finishes && !is_routed) prefetch_line(product_.matrix.pair(row_tile * kTilePairs + pair));
     float4 factors;
     float2 earlier;
     int first = 0;
     do {
-      const int end = min(column_tiles_, first + arguments_.traversal.fetch_tiles);
+      const int end = min(column_tiles_, first + arguments_.fetch_tiles);
       // A later sweep finds its inputs staged, if they all fit.
       if (first_row == blockIdx.x || end - first < column_tiles_) stage_inputs(first, end);
       // These arrive during the multiplies. Loaded any sooner, they would be spilled, which costs a trip to L2.
-      factors = finishes ? __ldg(product_.matrix.pairs + row_tile * kTilePairs + pair) : float4{};
+      factors = finishes && !is_routed ? __ldg(product_.matrix.pair(row_tile * kTilePairs + pair)) : float4{};
       earlier = finishes && product_.epilogue == Epilogue::kAccumulate ? *residual() : float2{};
       Worker::sync();
+      if (is_routed && finishes) fetch_expert_factors(row_tile, pair, factors);
       if (first == 0 && first_row == blockIdx.x) worker_.note(Moment::kInputArrived);
       for (int band = first; band < end; band += kBandTiles)
         multiply_band(first_row, end_row, band, min(end, band + kBandTiles), first);
@@ -241,12 +274,19 @@ class DecodeProduct {
     worker_.note(Moment::kSummed);
 
     if (__any_sync(kAllLanes, finishes)) {
-      const float2 result = finish_pair(total_of(finishes ? row : 0, token, pair),
-                                        deferred_norm_factor(product_, squares(token)), factors);
-      const Relay output = worker_.stage.output;
       const Epilogue epilogue = product_.epilogue;
+      const bool adds_experts = is_routed && uniform(epilogue) == Epilogue::kAccumulate;
+      const float2 result = adds_experts ? total_of_experts(finishes ? row : 0, finishes ? row_tile : 0, pair)
+                                         : finish_pair(total_of(finishes ? row : 0, token, pair),
+                                                       deferred_norm_factor(product_, squares(token)), factors);
+      const Relay output = worker_.stage.output;
+      const int place_bits = is_routed && !adds_experts ? product_.routing.place_bits() : 0;
       const auto send = [&](int second, auto values) {
-        if (finishes) output.send(token, output_of(epilogue, row_tile, pair, second), values);
+        // Each expert's column tiles take turns in the next product.
+        const uint32_t own = output_of(epilogue, row_tile >> place_bits, pair, second),
+                       place = row_tile & ((1 << place_bits) - 1);
+        if (finishes)
+          output.send(token, ((own / kTileColumns << place_bits) + place) * kTileColumns + own % kTileColumns, values);
       };
       if (epilogue == Epilogue::kGate) {
         send(0, activate(product_.activation, result.x) * result.y);
