@@ -69,11 +69,12 @@ struct ScoresTask {
     const float slope = alibi_slope(max_bias, at[ScoreRows::kHead], heads);
     return [this, &at, slope](int64_t first, Share& share, auto load_mask) QUERN_INLINE {
       if (!plan.is_adjusted) return;
-      over_share([&](int i) { share[i] *= scale; });
       if (mask.exists()) {
         Share terms;
         load_mask(terms);
-        over_share([&](int i) { share[i] += terms[i]; });
+        over_share([&](int i) { share[i] = fmaf(share[i], scale, terms[i]); });
+      } else {
+        over_share([&](int i) { share[i] *= scale; });
       }
       if (max_bias == 0 && !is_causal) return;
       // These are rounded only if all of the share is far from the query.
@@ -117,6 +118,52 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kResidentThreads / kMaxTeamTh
     if (!row.keeps_floats()) over_share([&](int i) { share[i] = weight(share[i]); });
     over_share([&](int i) { share[i] *= factor; });
     task.out.store(at[ScoreRows::kOut], first, count, share);
+  });
+}
+
+// Adjusted 16-bit scores would pass through shared memory as floats, which is slower than they arrive. So a row that
+// fits stays in registers, two shares to a thread. The scores and the mask are packed.
+constexpr int kHeldShares = 2;
+
+__global__ void __launch_bounds__(kUsualThreads, kUsualBlocks)
+    take_held_softmax(const __grid_constant__ ScoresTask task) {
+  const Part part = task.plan.parts.part();
+  const auto at = task.rows[part.row];
+  const auto start = [&](int which) { return which * kShareLength * static_cast<int>(blockDim.x); };
+  int counts[kHeldShares];
+  NarrowShare scores[kHeldShares] = {}, masks[kHeldShares] = {};
+  unrolled<kHeldShares>([&](auto which) QUERN_INLINE {
+    counts[which] = task.plan.parts.count(static_cast<int>(part.end) - start(which));
+    const auto fetch = [&](const RowOperand& tensor, int64_t row, NarrowShare& runs) QUERN_INLINE {
+      for_each_run<uint16_t, uint2>(tensor.operand, row + part.first + start(which), counts[which],
+                                    [&](int run, const uint2* from) { runs[run] = *from; });
+    };
+    fetch(task.scores, at[ScoreRows::kScores], scores[which]);
+    if (task.mask.exists()) fetch(task.mask, at[ScoreRows::kMask], masks[which]);
+  });
+  const auto adjust = task.adjuster(at);
+  Share shares[kHeldShares];
+  float highest = -FLT_MAX, total = 0;
+  unrolled<kHeldShares>([&](auto which) QUERN_INLINE {
+    Share& share = shares[which];
+    widen_share(scores[which], task.scores.operand.type, share);
+    adjust(part.first + start(which), share,
+           [&](Share& terms) QUERN_INLINE { widen_share(masks[which], task.mask.operand.type, terms); });
+    if (counts[which] < kShareLength) over_share([&](int i) { share[i] = i < counts[which] ? share[i] : -INFINITY; });
+    over_share([&](int i) { highest = fmaxf(highest, share[i]); });
+  });
+  Team<float> team;
+  highest = team.fold(highest, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });
+  unrolled<kHeldShares>([&](auto which) QUERN_INLINE {
+    over_share([&](int i) {
+      total += shares[which][i] = fast_exp2((shares[which][i] - highest) * static_cast<float>(M_LOG2E));
+    });
+  });
+  total = team.fold(total, 0, std::plus<float>());
+  const float factor = total == 0 ? 0 : __fdividef(1, total);
+  unrolled<kHeldShares>([&](auto which) QUERN_INLINE {
+    over_share([&](int i) { shares[which][i] *= factor; });
+    task.out.store(at[ScoreRows::kOut], part.first + start(which), counts[which], shares[which]);
   });
 }
 
@@ -201,8 +248,14 @@ void CudaRows::scores(const ScoresCall& call, Stream stream) const {
                      : RowPlan{.parts = {call.out.shape.elements() / columns, columns,
                                          team_threads(columns, kUsualThreads), are_packed(call.scores, call.out)},
                                .is_adjusted = true};
-  plan.fetches_mask = options.mask && plan.parts.has_runs() && are_packed(*options.mask) &&
-                      size_of(options.mask->type) == 2 && size_of(call.scores.type) == 2;
+  const auto is_narrow = [](const ConstTensor& tensor) { return size_of(tensor.type) == 2 && are_packed(tensor); };
+  const bool is_held = call.takes_softmax && is_adjusted && plan.parts.has_runs() && is_narrow(call.scores) &&
+                       (!options.mask || is_narrow(*options.mask)) &&
+                       columns <= kHeldShares * kShareLength * kUsualThreads;
+  if (is_held)
+    plan.parts = {call.out.shape.elements() / columns, columns, team_threads(divide_up(columns, kHeldShares)), true,
+                  columns};
+  plan.fetches_mask = options.mask && plan.parts.has_runs() && is_narrow(*options.mask) && is_narrow(call.scores);
   const ScoresTask task{.plan = plan,
                         .rows = score_rows(call),
                         .out = {plan.parts, call.out},
@@ -213,8 +266,9 @@ void CudaRows::scores(const ScoresCall& call, Stream stream) const {
                         .heads = call.out.shape[1],
                         .past = options.past,
                         .is_causal = call.is_causal};
-  if (call.takes_softmax) return launch_rows(launch, take_softmax<true>, take_softmax<false>, task);
-  adjust_scores<<<plan.parts.grid(plan.parts.block()), plan.parts.block(), 0, launch.stream()>>>(task);
+  if (call.takes_softmax && !is_held) return launch_rows(launch, take_softmax<true>, take_softmax<false>, task);
+  const dim3 block = plan.parts.block(is_held ? kUsualThreads / 2 : kUsualThreads);
+  (is_held ? take_held_softmax : adjust_scores)<<<plan.parts.grid(block), block, 0, launch.stream()>>>(task);
   check(cudaGetLastError(), "launching an operation on scores");
 }
 
