@@ -30,7 +30,7 @@ QUERN_PORTABLE constexpr T round_up(T value, int multiple) {
 // A run of row tiles in one format, each followed by the rest of its row of tiles.
 struct MatrixPart {
   const std::byte* tiles;
-  Format format;
+  int format;  // its place in AllFormats
   int tile_bytes;
   int codebook_at;  // in the matrix's codebooks, if the format has one
   int first_row_tile, end_row_tile;

@@ -32,6 +32,7 @@ __device__ void copy_stages(const DecodeArguments& arguments, Shared& shared) {
   }
 }
 
+template <bool kHasExperts>
 __device__ __forceinline__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
   uint32_t chunk = 0;
   for (int index = 0; index < arguments.stage_count; ++index) {
@@ -42,13 +43,15 @@ __device__ __forceinline__ void work(const DecodeArguments& arguments, Shared& s
       visit_head_size(uniform(stage.attention.padded_head_size),
                       [&](auto size) { DecodeAttention<size>(worker).run(); });
     } else {
-      DecodeProduct(worker, shared.weights, chunk).run();
+      DecodeProduct<kHasExperts>(worker, shared.weights, chunk).run();
     }
     worker.note(Moment::kFinished);
     shared.stage_ring.release(index);
   }
 }
 
+// Each branch counts, so dense models have a kernel without those for experts.
+template <bool kHasExperts>
 __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -61,10 +64,11 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ De
   if (const int warp = warp_index(); warp >= kWorkerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x == kWorkerThreads) copy_stages(arguments, shared);
-    if (warp == kWorkerWarps + 1) shared.weights.stream(arguments.copies + blockIdx.x * arguments.copies_stride);
+    if (warp == kWorkerWarps + 1)
+      shared.weights.stream<kHasExperts>(arguments.copies + blockIdx.x * arguments.copies_stride);
   } else {
     cutlass::arch::warpgroup_reg_alloc<112>();
-    work(arguments, shared, warp);
+    work<kHasExperts>(arguments, shared, warp);
   }
 }
 
@@ -133,7 +137,8 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
   arguments_.stages = arena.upload(linked);
   arguments_.stage_count = static_cast<int>(linked.size());
   arguments_.splits = arena.zeros<float>(size_t{kMaxDecodeTokens} * arguments_.splits_stride);
-  allow_all_shared_memory(decode, queue);
+  kernel_ = std::ranges::any_of(products_, &Product::is_routed) ? decode<true> : decode<false>;
+  allow_all_shared_memory(kernel_, queue);
 }
 
 void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) {
@@ -151,7 +156,7 @@ void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) 
   arguments_.copies_stride = shape.copies_stride;
   // Blocks wait for each other, so all must be resident at once, whoever else uses the GPU.
   void* parameters[] = {&arguments_};
-  check(cudaLaunchCooperativeKernel(decode, queue_.multiprocessors(), kThreads, parameters, queue_.shared_bytes(),
+  check(cudaLaunchCooperativeKernel(kernel_, queue_.multiprocessors(), kThreads, parameters, queue_.shared_bytes(),
                                     queue_.stream()),
         "launching the decode kernel");
 }

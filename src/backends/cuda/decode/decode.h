@@ -60,6 +60,7 @@ class DecodeKernel {
 
   const Queue& queue_;
   Arena& arena_;
+  void (*kernel_)(DecodeArguments) = nullptr;
   DecodeArguments arguments_{};
   float* relays_ = nullptr;  // [token][kRelayBuffers][width]
   int relays_stride_ = 0;

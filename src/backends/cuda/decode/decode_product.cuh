@@ -32,6 +32,7 @@ struct ProductScratch {
   }
 };
 
+template <bool kHasExperts>
 class DecodeProduct {
  public:
   // `chunk` counts the block's chunks of weights so far.
@@ -48,7 +49,7 @@ class DecodeProduct {
 
   __device__ __forceinline__ void run() {
     // The last warp is the likeliest to have no inputs to stage.
-    if (worker_.warp == kWorkerWarps - 1 && blockIdx.x < uniform(worker_.stage.routing_blocks))
+    if (kHasExperts && worker_.warp == kWorkerWarps - 1 && blockIdx.x < uniform(worker_.stage.routing_blocks))
       ring_.route.choose(worker_.stage);
     const int sweep_tiles = gridDim.x * kSweepTiles;
     // Only the first blocks have a tile in the last row of blocks.
@@ -251,7 +252,7 @@ class DecodeProduct {
       return reinterpret_cast<float2*>(arguments_.batch.residual + token * arguments_.batch.residual_stride) +
              row_tile * kTilePairs + pair;
     };
-    const bool is_routed = uniform(product_.is_routed());
+    const bool is_routed = kHasExperts && uniform(product_.is_routed());
     if (finishes && !is_routed) prefetch_line(product_.matrix.pair(row_tile * kTilePairs + pair));
     float4 factors;
     float2 earlier;

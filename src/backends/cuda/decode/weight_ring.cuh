@@ -37,6 +37,7 @@ struct alignas(128) WeightRing {
   __device__ void release(uint32_t chunk) const { drained[chunk % kSlots].arrive(); }
 
   // Carries out a block's schedule. Each lane holds one of the next 32 copies.
+  template <bool kHasExperts>
   __device__ void stream(const ChunkCopy* copies) {
     const auto load = [&](uint32_t first) {
       return __ldg(reinterpret_cast<const uint4*>(copies + first + lane_index()));
@@ -52,11 +53,11 @@ struct alignas(128) WeightRing {
       while (chunk - first_unfilled > copy.unfilled) wait(filled, first_unfilled++);
 #pragma unroll 1
       while (chunk - oldest > copy.undrained) wait(drained, oldest++);
-      if ((copy.route & ChunkCopy::kAwaitsRoute) != 0) route.chosen.wait(routes++ % 2);
+      if (kHasExperts && (copy.route & ChunkCopy::kAwaitsRoute) != 0) route.chosen.wait(routes++ % 2);
       __syncwarp();
       const uint32_t slot = chunk % kSlots, offset = copy.offset * ChunkCopy::kUnit,
                      size = copy.size * ChunkCopy::kUnit;
-      if (copy.pieces > 0) {
+      if (kHasExperts && copy.pieces > 0) {
         const int piece = min(lane_index(), copy.pieces - 1);
         const std::byte* from = copy.from + route.offsets[(copy.route & ~ChunkCopy::kAwaitsRoute) + piece];
         __syncwarp();

@@ -7,6 +7,8 @@
 // that, each row's scales are stored times a power of two, which PackedMatrix::pairs undoes.
 #pragma once
 
+#include <tuple>
+
 #include "backends/cuda/primitives.cuh"
 
 namespace quern::cuda {
@@ -107,18 +109,34 @@ struct TileLayout<F16> {
 template <class Block>
 using TileFormat = std::conditional_t<Block::kClass == CodeClass::kFloat, F16, Block>;
 
-// Calls visit(std::type_identity<Block>{}) for the format of a tile.
+// A format's place in AllFormats.
+template <class Block, class... Blocks>
+constexpr int place_of(FormatList<Blocks...> /*list*/) {
+  int place = 0;
+  for (constexpr bool kIsBlock[] = {std::is_same_v<Block, Blocks>...}; !kIsBlock[place];) ++place;
+  return place;
+}
+
+// Halving the list takes fewer branches than going through it, and each is on a decoded token's critical path.
+template <int kFirst, int kEnd, class... Blocks, class Visitor>
+__device__ __forceinline__ void visit_among(FormatList<Blocks...> list, int place, Visitor&& visit) {
+  if constexpr (kEnd - kFirst > 1) {
+    constexpr int kMiddle = (kFirst + kEnd) / 2;
+    place < kMiddle ? visit_among<kFirst, kMiddle>(list, place, visit) : visit_among<kMiddle, kEnd>(list, place, visit);
+  } else {
+    using Block = std::tuple_element_t<kFirst, std::tuple<Blocks...>>;
+    if constexpr (std::is_same_v<TileFormat<Block>, Block>)
+      visit(std::type_identity<Block>{});
+    else
+      __builtin_unreachable();
+  }
+}
+
+// Calls visit(std::type_identity<Block>{}) for a MatrixPart::format.
 template <class Visitor>
-__device__ __forceinline__ void visit_tile_format(Format format, Visitor&& visit) {
-  const auto attempt = [&]<class Block>(std::type_identity<Block> type) QUERN_INLINE {
-    if constexpr (std::is_same_v<TileFormat<Block>, Block>) {
-      if (format == Block::kFormat) return visit(type), true;
-    }
-    return false;
-  };
-  const bool known = [&]<class... Blocks>(FormatList<Blocks...>)
-                         QUERN_INLINE { return (attempt(std::type_identity<Blocks>{}) || ...); }(AllFormats{});
-  __builtin_assume(known);
+__device__ __forceinline__ void visit_tile_format(int format, Visitor&& visit) {
+  [&]<class... Blocks>(FormatList<Blocks...> list)
+      QUERN_INLINE { visit_among<0, sizeof...(Blocks)>(list, format, visit); }(AllFormats{});
 }
 
 }  // namespace quern::cuda

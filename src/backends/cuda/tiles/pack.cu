@@ -145,7 +145,8 @@ PackedMatrix Packer::pack_parts(std::span<SourceRows> parts) {
       constexpr int kTileBytes = TileLayout<TileFormat<Block>>::kBytes;
       const int64_t row_tiles = matrices * source.row_tiles, count = row_tiles * matrix.column_tiles;
       std::byte* tiles = arena_.zeros<std::byte>(count * kTileBytes);
-      matrix.parts[i] = {tiles,          TileFormat<Block>::kFormat,       kTileBytes, place_codebook(Block::kFormat),
+      matrix.parts[i] = {tiles,          place_of<TileFormat<Block>>(AllFormats{}),
+                         kTileBytes,     place_codebook(Block::kFormat),
                          first_row_tile, first_row_tile + source.row_tiles};
       measure_rows<Block><<<row_tiles, kTileRows * kWarpSize, 0, arena_.stream()>>>(source);
       write_tiles<Block><<<divide_up(count, kWarps), kWarps * kWarpSize, 0, arena_.stream()>>>(source, tiles, count);
