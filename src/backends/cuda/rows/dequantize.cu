@@ -17,7 +17,7 @@ constexpr int kPassWeights = kThreads * kSliceWeights;
 // What is left for blocks of the shared memory that a kernel can have without asking.
 constexpr int kTileBytes = (48 << 10) - kPassWeights * sizeof(float) - 64;
 
-enum : int { kOut, kSource, kId, kOperands };
+enum : uint8_t { kOut, kSource, kId, kOperands };
 
 // With ids, the rows of a table that they pick.
 struct Source {

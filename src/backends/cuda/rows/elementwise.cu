@@ -12,7 +12,7 @@ constexpr int kTileSide = 64;
 static_assert(kTileSide * kTileSide == kThreads * kShareLength);
 
 // The last two count places along an axis, to tell where it ends.
-enum : int { kOut, kA, kB, kPlace, kCrossPlace, kOperands };
+enum : uint8_t { kOut, kA, kB, kPlace, kCrossPlace, kOperands };
 constexpr int kTensors = kPlace;
 using ElementAxes = Axes<kOperands, kMaxTiledAxes>;
 using ElementWalk = Walk<kOperands, kMaxTiledAxes>;

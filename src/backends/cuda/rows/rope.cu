@@ -12,7 +12,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kFewTokens = 256;
 
-enum : int { kOut, kX, kPosition, kOperands };
+enum : uint8_t { kOut, kX, kPosition, kOperands };
 
 // A thread has two shares, which between them hold whole pairs. Slots number the threads along a head: first through
 // the part that turns, then through the rest, which is taken in two halves and copied.

@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kMostToPickAgain = 64;
 constexpr RankKey kNoKey = 0;
 
-enum : int { kIndexes, kValues, kX, kOperands };
+enum : uint8_t { kIndexes, kValues, kX, kOperands };
 
 // Rows of keys in scratch memory. Without data, they stand for x or for the results.
 struct Keys {

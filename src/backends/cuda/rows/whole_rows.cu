@@ -81,7 +81,10 @@ struct ScoresTask {
       const auto to_query = static_cast<float>(past + at[ScoreRows::kQuery] - first);
       const auto step = static_cast<float>(plan.parts.distance(1));
       const auto run_step = static_cast<float>(plan.parts.distance(kRunLength));
-      const auto distance = [&](int i) { return to_query - i / kRunLength * run_step - i % kRunLength * step; };
+      const auto distance = [&](int i) {
+        const int run = i / kRunLength;
+        return to_query - run * run_step - i % kRunLength * step;
+      };
       over_share([&](int i) { share[i] -= slope * fabsf(distance(i)); });
       if (is_causal) over_share([&](int i) { share[i] = distance(i) < 0 ? -INFINITY : share[i]; });
     };
@@ -241,8 +244,8 @@ void CudaRows::scores(const ScoresCall& call, Stream stream) const {
   const SoftmaxOptions& options = call.options;
   const int64_t columns = call.out.shape[3];
   // On its own, an ordinary scale can wait until the highest score has been taken off.
-  const bool is_adjusted = options.mask || options.alibi_max_bias != 0 || call.is_causal ||
-                           !(options.scale > 0x1p-60F && options.scale < 0x1p60F);
+  const bool is_ordinary = options.scale > 0x1p-60F && options.scale < 0x1p60F;
+  const bool is_adjusted = options.mask || options.alibi_max_bias != 0 || call.is_causal || !is_ordinary;
   RowPlan plan = call.takes_softmax
                      ? plan_rows(launch, call.scores, call.out, is_adjusted)
                      : RowPlan{.parts = {call.out.shape.elements() / columns, columns,
