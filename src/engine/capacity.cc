@@ -50,7 +50,9 @@ size_t kv_bytes(const Plan& plan, Capacity capacity) {
 
 int fitting_context(const PlannedModel& model, Device device, int preferred) {
   const size_t free = free_memory(device);
-  const size_t room = free - std::min(free, weight_bytes(model.plan) + kScratchBytes);
+  // Packing adds a little to each row, and experts have many short ones.
+  const size_t packed_bytes = weight_bytes(model.plan) / 50 * 51;
+  const size_t room = free - std::min(free, packed_bytes + kScratchBytes);
   const size_t fitting = std::max(room / std::max<size_t>(kv_bytes_per_token(model.plan), 1), kLeastContext);
   return static_cast<int>(std::min<int64_t>({preferred, model.trained_context, static_cast<int64_t>(fitting)}));
 }
