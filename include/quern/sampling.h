@@ -17,6 +17,8 @@ struct Sampling {
   float min_p = 0.05F;          // keeps tokens at least this likely, relative to the likeliest
   float temperature = 0.8F;     // 0 is greedy: the highest logit, and the lowest id among equals
   uint64_t seed = 0;
+
+  bool operator==(const Sampling&) const = default;
 };
 
 }  // namespace quern

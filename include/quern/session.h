@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "quern/attention.h"
 #include "quern/logits.h"
 #include "quern/model.h"
 #include "quern/sampling.h"
@@ -19,6 +20,7 @@ struct SessionOptions {
   // the device's memory allows.
   int context = 0;
   int preferred_context = 4096;
+  CacheType cache_type = CacheType::kF16;  // Q8_0 takes about half the memory, and is less accurate
 };
 
 struct GenerationOptions {

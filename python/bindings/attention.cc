@@ -17,17 +17,9 @@ struct OwnedCache {
   nb::object memory;
 };
 
-CacheType type_named(std::string_view name) {
-  const std::string_view format = format_info(format_named(name)).name;
-  if (format != "F16" && format != "Q8_0") {
-    Arguments("KvCache", {}).refuse("the format is {}, but must be F16 or Q8_0", format);
-  }
-  return format == "F16" ? CacheType::kF16 : CacheType::kQ8_0;
-}
-
 void construct(OwnedCache* self, int64_t pages, int kv_heads, int head_size, std::string_view format,
                const DeviceName& device) {
-  KvCache cache{nullptr, type_named(format), pages, kv_heads, head_size, device_named(device).value_or(Device{})};
+  KvCache cache{nullptr, cache_type_named(format), pages, kv_heads, head_size, device_named(device).value_or(Device{})};
   nb::object memory = allocate_bytes(cache.bytes(), cache.device);
   cache.data = view_of("KvCache", "its memory", memory).tensor.data;
   new (self) OwnedCache{cache, std::move(memory)};
@@ -38,6 +30,14 @@ Sequences sequences_of(const Call& call, const AnyArray& pages, const AnyArray& 
 }
 
 }  // namespace
+
+CacheType cache_type_named(std::string_view name) {
+  const std::string_view format = format_info(format_named(name)).name;
+  if (format != "F16" && format != "Q8_0") {
+    Arguments("KvCache", {}).refuse("the format is {}, but must be F16 or Q8_0", format);
+  }
+  return format == "F16" ? CacheType::kF16 : CacheType::kQ8_0;
+}
 
 void bind_attention(nb::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;

@@ -33,6 +33,7 @@ void def_operation(nb::module_& module, const char* name, const char* summary, F
   module.def(name, function, parameters..., or_none("out"), or_none("device"), summary);
 }
 
+CacheType cache_type_named(std::string_view name);
 nb::typed<nb::tuple, int, nb::ellipsis> tuple_of(const Shape& shape);
 
 }  // namespace quern::python

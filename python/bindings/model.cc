@@ -126,9 +126,13 @@ class Generation {
   std::optional<std::string_view> stop_reason_;
 };
 
-void construct(Runner* self, const std::filesystem::path& source, const DeviceName& name, int context, int threads) {
+void construct(Runner* self, const std::filesystem::path& source, const DeviceName& name, int context, int threads,
+               std::string_view cache) {
   const std::optional<Device> device = device_named(name);
-  const SessionOptions options{device ? to_string(*device) : "auto", threads, context};
+  const SessionOptions options{.device = device ? to_string(*device) : "auto",
+                               .threads = threads,
+                               .context = context,
+                               .cache_type = cache_type_named(cache)};
   Runner runner = [&] {
     const nb::gil_scoped_release released;
     return Runner(source, options);
@@ -190,6 +194,7 @@ void bind_model(nb::module_& module) {
   const Sampling sampling;
   nb::class_<Runner>(module, "Model", "A model on a device. It works on one text at a time.")
       .def("__init__", construct, "source"_a, nb::kw_only(), or_none("device"), "context"_a = 0, "threads"_a = 0,
+           "cache"_a = "F16",
            "Opens a GGUF file, a folder of safetensors or a Hugging Face name, by default on a GPU that can run it.")
       .def_prop_ro("context", [](const Runner& self) { return self.session().context(); })
       .def_prop_ro("vocabulary", [](const Runner& self) { return self.model().vocabulary(); })

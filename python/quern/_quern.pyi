@@ -293,7 +293,13 @@ class Model:
     """A model on a device. It works on one text at a time."""
 
     def __init__(
-        self, source: str | os.PathLike, *, device: Device | None = None, context: int = 0, threads: int = 0
+        self,
+        source: str | os.PathLike,
+        *,
+        device: Device | None = None,
+        context: int = 0,
+        threads: int = 0,
+        cache: str = "F16",
     ) -> None:
         """
         Opens a GGUF file, a folder of safetensors or a Hugging Face name, by default on a GPU that can run it.

@@ -6,6 +6,7 @@
 
 #include "backends/draw.h"
 #include "backends/plan.h"
+#include "quern/attention.h"
 
 namespace quern {
 
@@ -17,11 +18,15 @@ struct SequenceStep {
   std::span<float> logits;         // receives a row for each of the last logits.size() / vocabulary tokens
   std::optional<Draw> draw;        // asks for a token, drawn from the last row of logits
   Token drawn = kNoToken;          // the answer to `draw`
+  // A hint that the next step will be this batch again, with `drawn` fed and the same draw. An executor may start on
+  // it.
+  bool continues = false;
 };
 
 struct ExecutorOptions {
   int kv_pages = 0;  // each has room in every attention step
   int threads = 0;   // for the CPU; 0 picks
+  CacheType cache_type = CacheType::kF16;
 };
 
 // A plan compiled for one device, with its weights and its KV cache. One thread may use it at a time.

@@ -47,7 +47,6 @@ struct Rope {
 };
 
 // x += output(causal_attention(rope(query_norm(query(n))), rope(key_norm(key(n))), value(n))), with n = norm(x).
-// Keys and values are cached as F16.
 struct AttentionStep {
   Norm norm;
   Projection query, key, value, output;

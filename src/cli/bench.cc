@@ -69,7 +69,7 @@ class Workload {
 
   double rate(int advances, int tokens_each) {
     const Stopwatch stopwatch;
-    for (int i = 0; i < advances; ++i) engine_.advance(batch_);
+    for (int i = 0; i < advances; ++i) engine_.advance(batch_, i + 1 < advances);
     return static_cast<double>(advances) * tokens_each * arguments_.batch / stopwatch.seconds();
   }
 
@@ -104,7 +104,8 @@ void bench(const BenchArguments& arguments) {
   const Plan plan = build_plan(open_model(arguments.model.source, download_bar())).plan;
   const auto [device, passed_over] = choose_device(parse_device(arguments.model.device), plan);
   tell_passed_over(passed_over);
-  const Capacity capacity{arguments.batch, int64_t{arguments.depth} + arguments.prompt + arguments.generate};
+  const Capacity capacity{arguments.batch, int64_t{arguments.depth} + arguments.prompt + arguments.generate,
+                          arguments.model.cache_type};
   const auto free_before = static_cast<int64_t>(free_memory(device));
   const std::unique_ptr<Engine> engine = start_engine(plan, device, capacity, arguments.model.threads);
   const double load_seconds = loading.seconds();

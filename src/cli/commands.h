@@ -14,6 +14,7 @@ struct ModelArguments {
   std::string source;
   std::string device = "auto";
   int threads = 0;
+  CacheType cache_type = CacheType::kF16;
 };
 
 struct RunArguments {

@@ -67,6 +67,12 @@ void add_model(CLI::App& command, ModelArguments& model) {
   add_source(command, model.source);
   add_device(command, model.device);
   add_count(command, "--threads", model.threads, 0, "CPU threads; 0 picks", kMaxThreads);
+  const auto set_cache = [&model](const std::string& name) {
+    model.cache_type = name == "f16" ? CacheType::kF16 : CacheType::kQ8_0;
+  };
+  command.add_option_function<std::string>("--cache", set_cache, "The KV cache's format; q8_0 halves its memory")
+      ->transform(CLI::IsMember({"f16", "q8_0"}, CLI::ignore_case))
+      ->default_str("f16");
 }
 
 void add_sampling(CLI::App& command, Sampling& sampling) {

@@ -13,6 +13,16 @@ constexpr int64_t kMaxCachedTokens = 1 << 30;
 constexpr size_t kScratchBytes = size_t{1} << 30;  // left for a backend's activations
 constexpr size_t kLeastContext = 1024;             // on a CPU, mapped weights give way to a cache this small
 
+size_t kv_bytes_per_token(const Plan& plan, CacheType type) {
+  size_t elements = 0;
+  for (const Step& step : plan.steps) {
+    if (const auto* attention = std::get_if<AttentionStep>(&step)) {
+      elements += attention->key.weights.rows + attention->value.weights.rows;
+    }
+  }
+  return type == CacheType::kF16 ? elements * sizeof(F16) : elements * sizeof(Q8_0) / Q8_0::kBlockWeights;
+}
+
 void check_capacity(const Plan& plan, Device device, Capacity capacity) {
   if (capacity.sequences < 1 || capacity.context < 1 || capacity.context > kMaxCachedTokens ||
       capacity.pages() > pages_for(kMaxCachedTokens)) {
@@ -34,26 +44,17 @@ void check_capacity(const Plan& plan, Device device, Capacity capacity) {
 
 }  // namespace
 
-size_t kv_bytes_per_token(const Plan& plan) {
-  size_t elements = 0;
-  for (const Step& step : plan.steps) {
-    if (const auto* attention = std::get_if<AttentionStep>(&step)) {
-      elements += attention->key.weights.rows + attention->value.weights.rows;
-    }
-  }
-  return elements * sizeof(F16);
-}
-
 size_t kv_bytes(const Plan& plan, Capacity capacity) {
-  return capacity.pages() * kPageTokens * kv_bytes_per_token(plan);
+  return capacity.pages() * kPageTokens * kv_bytes_per_token(plan, capacity.cache_type);
 }
 
-int fitting_context(const PlannedModel& model, Device device, int preferred) {
+int fitting_context(const PlannedModel& model, Device device, int preferred, CacheType cache_type) {
   const size_t free = free_memory(device);
   // Packing adds a little to each row, and experts have many short ones.
   const size_t packed_bytes = weight_bytes(model.plan) / 50 * 51;
   const size_t room = free - std::min(free, packed_bytes + kScratchBytes);
-  const size_t fitting = std::max(room / std::max<size_t>(kv_bytes_per_token(model.plan), 1), kLeastContext);
+  const size_t fitting =
+      std::max(room / std::max<size_t>(kv_bytes_per_token(model.plan, cache_type), 1), kLeastContext);
   return static_cast<int>(std::min<int64_t>({preferred, model.trained_context, static_cast<int64_t>(fitting)}));
 }
 
@@ -62,7 +63,8 @@ std::unique_ptr<Engine> start_engine(const Plan& plan, Device device, Capacity c
   check_capacity(plan, device, capacity);
   const int pages = static_cast<int>(capacity.pages());
   const SequenceLimits limits{.vocabulary = plan.vocabulary(), .context = static_cast<int>(capacity.context)};
-  return std::make_unique<Engine>(compile(plan, {.kv_pages = pages, .threads = threads}, device), pages, limits);
+  const ExecutorOptions options{.kv_pages = pages, .threads = threads, .cache_type = capacity.cache_type};
+  return std::make_unique<Engine>(compile(plan, options, device), pages, limits);
 }
 
 }  // namespace quern

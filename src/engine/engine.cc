@@ -25,6 +25,7 @@ void Engine::step(std::span<const Work> batch) {
   for (const Work& work : batch) {
     steps_.push_back(work.sequence->begin_step(work.tokens, work.draw));
     steps_.back().logits = work.logits;
+    steps_.back().continues = work.continues && work.draw && work.sequence->size() < limits_.context;
     tokens += work.tokens;
   }
   if (tokens < 1 || tokens > max_step_tokens_) {
@@ -34,7 +35,7 @@ void Engine::step(std::span<const Work> batch) {
   for (size_t i = 0; i < batch.size(); ++i) batch[i].sequence->finish_step(steps_[i]);
 }
 
-void Engine::advance(std::span<Sequence* const> sequences) {
+void Engine::advance(std::span<Sequence* const> sequences, bool continues) {
   batch_.clear();
   int room = max_step_tokens_;
   for (Sequence* sequence : sequences) {
@@ -49,7 +50,7 @@ void Engine::advance(std::span<Sequence* const> sequences) {
       }
       left -= tokens;
       room -= tokens;
-      batch_.push_back({.sequence = sequence, .tokens = tokens, .draw = left == 0});
+      batch_.push_back({.sequence = sequence, .tokens = tokens, .draw = left == 0, .continues = continues});
     } while (left > 0);
   }
   step(batch_);

@@ -16,6 +16,7 @@ struct Work {
   int tokens = 0;           // how many of its pending tokens to feed
   bool draw = false;        // appends a sampled token to the sequence
   std::span<float> logits;  // as in SequenceStep
+  bool continues = false;   // the same
 };
 
 // Runs sequences on an executor, out of one pool of KV pages. One thread may use it at a time.
@@ -35,8 +36,9 @@ class Engine {
 
   // One step of the executor, over distinct sequences. What goes into it is the caller's policy.
   void step(std::span<const Work> batch);
-  // Feeds each sequence all its pending tokens, in as many steps as that takes, and draws its next token.
-  void advance(std::span<Sequence* const> sequences);
+  // Feeds each sequence all its pending tokens, in as many steps as that takes, and draws its next token. With
+  // `continues`, the next call is likely to be the same.
+  void advance(std::span<Sequence* const> sequences, bool continues = false);
   // Appends and feeds the tokens, and hands over their logits in pieces of bounded size.
   void logits(Sequence& sequence, std::span<const Token> tokens, const LogitsReceiver& receive);
 

@@ -20,9 +20,11 @@ struct Session::State {
 Session::Session(const Model& model, const SessionOptions& options) {
   const PlannedModel& planned = model.contents_->planned;
   const DeviceChoice choice = choose_device(parse_device(options.device), planned.plan);
-  const int context =
-      options.context != 0 ? options.context : fitting_context(planned, choice.device, options.preferred_context);
-  auto engine = start_engine(planned.plan, choice.device, {.context = context}, options.threads);
+  const int context = options.context != 0
+                          ? options.context
+                          : fitting_context(planned, choice.device, options.preferred_context, options.cache_type);
+  auto engine = start_engine(planned.plan, choice.device, {.context = context, .cache_type = options.cache_type},
+                             options.threads);
   auto sequence = engine->new_sequence();
   state_ = std::make_unique<State>(State{model, choice.passed_over, std::move(engine), std::move(sequence)});
 }
@@ -51,7 +53,8 @@ StopReason Session::generate(std::span<const Token> prompt, const GenerationOpti
       state_->engine->step({&cut, 1});
       if (options.is_cancelled && options.is_cancelled()) return StopReason::kCancelled;
     }
-    state_->engine->advance({&sequence, 1});
+    // A caller that brings no prompt is taking the text a piece at a time.
+    state_->engine->advance({&sequence, 1}, generated + 1 < options.max_tokens || prompt.empty());
     const Token token = sequence->tokens().back();
     if (std::ranges::find(options.stop_tokens, token) != options.stop_tokens.end()) return StopReason::kStopToken;
     if (!receive(token)) return StopReason::kCancelled;

@@ -30,6 +30,17 @@ def test_logits_are_near_the_reference(logits, model, options):
     assert np.linalg.norm(actual - exact) < 0.01 * np.linalg.norm(exact)
 
 
+def test_a_q8_0_cache_is_smaller_and_near(quern, logits, model):
+    def cache_bytes(name):
+        report = quern("bench", model, "--prompt", 2, "--generate", 2, "--cache", name, "--json").stdout
+        return json.loads(report)["kv_cache_bytes"]
+
+    assert cache_bytes("Q8_0") * 64 == cache_bytes("f16") * 34
+    usual = logits(model, range(70))
+    assert 0 < np.linalg.norm(logits(model, range(70), "--cache", "q8_0") - usual) < 0.03 * np.linalg.norm(usual)
+    assert "q4_0" in quern("bench", model, "--cache", "q4_0", code=2).stderr
+
+
 def test_logits_rows_follow_the_tokens(logits, scripted_model):
     assert list(logits(scripted_model, ["0100", 102, 101]).argmax(axis=1)) == [101, 103, 102]
 

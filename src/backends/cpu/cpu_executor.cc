@@ -22,7 +22,7 @@ class CpuExecutor final : public Executor {
   CpuExecutor(const Plan& plan, const ExecutorOptions& options, Target target, size_t memory)
       : plan_(plan),
         pool_(options.threads > 0 ? options.threads : default_thread_count()),
-        cache_(plan_, options.kv_pages, target, pool_),
+        cache_(plan_, options.kv_pages, options.cache_type, target, pool_),
         weights_(plan_, kernels_for(target), room_for_weights(memory, cache_), pool_),
         projector_(weights_, target, pool_),
         experts_(plan_, weights_, projector_, target, pool_),

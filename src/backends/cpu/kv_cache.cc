@@ -1,16 +1,25 @@
 #include "backends/cpu/kv_cache.h"
 
+#include <fmt/core.h>
+
+#include "quern/error.h"
+
 namespace quern::cpu {
 
-KvCache::KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool)
-    : kernels_(attention_kernels_for(target)),
+KvCache::KvCache(const Plan& plan, int pages, CacheType type, Target target, ThreadPool& pool)
+    : type_(type),
+      kernels_(attention_kernels_for(target)),
       row_kernels_(row_kernels_for(target)),
       pool_(pool),
       writers_(pool.threads(), PageWriter(target)) {
   for (const Step& step : plan.steps) {
     if (const auto* attention = std::get_if<AttentionStep>(&step)) {
+      if (layout(*attention).scaled_blocks() > kMostScaledBlocks) {
+        throw Error(fmt::format("a Q8_0 cache takes heads of up to {}, not {}", kMostScaledBlocks * Q8_0::kBlockWeights,
+                                attention->head_size));
+      }
       step_starts_[attention] = page_bytes_;
-      page_bytes_ += attention->kv_heads * HeadPage{attention->head_size}.bytes();
+      page_bytes_ += attention->kv_heads * layout(*attention).bytes();
     }
   }
   memory_.reserve<std::byte>(pages * page_bytes_);
@@ -19,7 +28,6 @@ KvCache::KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool)
 void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys,
                      Rows values) {
   if (rotations_.size() < tokens.size()) rotations_.resize(tokens.size());
-  const HeadPage layout{step.head_size};
   const size_t size = step.head_size;
   const size_t group_size = step.heads / step.kv_heads * size;  // of the queries that share a key
   pool_.for_each(std::ssize(tokens), [&](int64_t token, int thread) {
@@ -35,7 +43,7 @@ void KvCache::append(const AttentionStep& step, std::span<const TokenPlace> toke
       float* key = keys[token] + head * size;
       prepare(step.key_norm, key);
       kernels_.steer_key({key, size}, {queries[token] + head * group_size, group_size});
-      writers_[thread].write(layout, page(step, head, place), place.position, {key, size},
+      writers_[thread].write(layout(step), page(step, head, place), place.position, {key, size},
                              {values[token] + head * size, size});
     }
   });

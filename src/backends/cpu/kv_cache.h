@@ -14,9 +14,10 @@ namespace quern::cpu {
 class KvCache {
  public:
   // Steps are known by their addresses in `plan`.
-  KvCache(const Plan& plan, int pages, Target target, ThreadPool& pool);
+  KvCache(const Plan& plan, int pages, CacheType type, Target target, ThreadPool& pool);
 
   [[nodiscard]] size_t bytes() const { return memory_.bytes(); }
+  [[nodiscard]] HeadPage layout(const AttentionStep& step) const { return {step.head_size, type_}; }
 
   // Normalizes and rotates the queries and keys in place, then stores the keys and values.
   void append(const AttentionStep& step, std::span<const TokenPlace> tokens, Rows queries, Rows keys, Rows values);
@@ -24,7 +25,7 @@ class KvCache {
   // The page that holds a sequence's position.
   [[nodiscard]] std::byte* page(const AttentionStep& step, int head, TokenPlace place) const {
     return memory_.data<std::byte>() + place.sequence->pages[place.position / kPageTokens] * page_bytes_ +
-           step_starts_.at(&step) + head * HeadPage{step.head_size}.bytes();
+           step_starts_.at(&step) + head * layout(step).bytes();
   }
 
  private:
@@ -37,6 +38,7 @@ class KvCache {
     Rotations move_to(int new_position, const Rope& rope, const RowKernels& kernels);
   };
 
+  CacheType type_;
   const AttentionKernels& kernels_;
   const RowKernels& row_kernels_;
   ThreadPool& pool_;

@@ -8,7 +8,7 @@ void StepAttention::attend(const AttentionStep& step, std::span<const TokenPlace
   step_ = &step;
   places_ = places;
   queries_ = queries;
-  layout = {step.head_size};
+  layout = cache_.layout(step);
   heads = step.heads;
   kv_heads = step.kv_heads;
   rules = {.scale = step.score_scale};

@@ -91,6 +91,9 @@ void expect_same_alone_and_together(Trial trial, int count) {
 
 TEST_F(PlanBatches, Of8GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 8); }
 TEST_F(PlanBatches, Of9GiveTheSameBitsAsAlone) { expect_same_alone_and_together({float_plan(), device_}, 9); }
+TEST_F(PlanBatches, WithAQ8CacheGiveTheSameBitsAsAlone) {
+  expect_same_alone_and_together({float_plan(), device_, {.kv_pages = 64, .cache_type = CacheType::kQ8_0}}, 9);
+}
 // The number of sequences decides how much of a long row a kernel holds at once.
 TEST_F(PlanBatches, OfLongRowsGiveTheSameBitsAsAlone) {
   const std::vector<Format> formats = {Q4_K::kFormat, Q6_K::kFormat};

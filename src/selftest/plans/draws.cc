@@ -47,7 +47,7 @@ class PlanDraws : public DeviceTest {
 
   // Carries out each draw as a sequence of one token, and checks it against the host's. Where the settings ask for
   // fewer cases, the host alone does the rest.
-  std::vector<Token> draw(const std::vector<float>& logits, const std::vector<Draw>& draws) {
+  std::vector<Token> draw(const std::vector<float>& logits, const std::vector<Draw>& draws, size_t batch = kBatch) {
     const auto executor = compile(fixed_plan(logits), {.kv_pages = kBatch}, device_);
     const Token token = 0;
     std::vector<int32_t> pages(kBatch);
@@ -56,8 +56,8 @@ class PlanDraws : public DeviceTest {
     for (size_t i = 0; i < std::min<size_t>(draws.size(), settings().cases.value_or(INT_MAX)); ++i) {
       steps.push_back({.tokens = {&token, 1}, .pages = {&pages[i % kBatch], 1}, .draw = draws[i], .drawn = -2});
     }
-    for (size_t i = 0; i < steps.size(); i += kBatch) {
-      executor->step(std::span(steps).subspan(i, std::min<size_t>(kBatch, steps.size() - i)));
+    for (size_t i = 0; i < steps.size(); i += batch) {
+      executor->step(std::span(steps).subspan(i, std::min(batch, steps.size() - i)));
     }
 
     std::vector<Token> drawn;
@@ -182,7 +182,41 @@ TEST_F(PlanDraws, AgreeWithTheHostOnALargeVocabulary) {
       }
     }
   }
-  EXPECT_THAT(draw(random_.vector(kLargeVocabulary, 0, 3), draws), Each(testing::Ge(0)));
+  const std::vector<float> logits = random_.vector(kLargeVocabulary, 0, 3);
+  EXPECT_THAT(draw(logits, draws), Each(testing::Ge(0)));
+  // A backend may share out a row differently when it has few.
+  for (const int batch : {1, 3}) draw(logits, draws, batch);
+}
+
+// The hint turns out wrong at times: the caller feeds another token, draws differently, or leaves a sequence out.
+TEST_F(PlanDraws, AreTheSameWhenStepsPromiseToContinue) {
+  constexpr int kPrompt = kPageTokens - 4, kSteps = 14;
+  const Plan plan = random_plan({.width = 64, .heads = 1, .kv_heads = 1, .hidden = 64}, random_);
+  const auto generate = [&](int sequences, bool continues) {
+    const auto executor = compile(plan, {.kv_pages = 2 * sequences}, device_);
+    std::vector<int32_t> pages(2 * sequences);
+    std::iota(pages.begin(), pages.end(), 0);
+    std::vector<std::vector<Token>> texts(sequences, {1});
+    texts.front().resize(kPrompt, 2);
+    for (int turn = 0; turn < kSteps; ++turn) {
+      std::vector<SequenceStep> steps;
+      for (int i = 0; i < sequences - (turn == 11 && sequences > 1 ? 1 : 0); ++i) {
+        const int size = static_cast<int>(texts[i].size()), position = turn == 0 ? 0 : size - 1;
+        Draw draw{kUnfiltered, size};
+        draw.sampling.seed = i + (turn == 9 ? sequences : 0);
+        steps.push_back({.tokens = std::span(texts[i]).subspan(position),
+                         .position = position,
+                         .pages = std::span(pages).subspan(2 * i, size > kPageTokens ? 2 : 1),
+                         .draw = draw,
+                         .continues = continues});
+      }
+      executor->step(steps);
+      for (size_t i = 0; i < steps.size(); ++i)
+        texts[i].push_back((steps[i].drawn + (turn == 7 ? 1 : 0)) % plan.vocabulary());
+    }
+    return texts;
+  };
+  for (const int sequences : {1, 3, 9}) EXPECT_EQ(generate(sequences, true), generate(sequences, false)) << sequences;
 }
 
 TEST_F(PlanDraws, UseTheLastRowAndLeaveTheLogitsAlone) {

@@ -18,6 +18,7 @@ struct Case {
   std::string name;
   PlanShape shape;
   std::vector<int> pieces;  // the tokens of each step
+  CacheType cache_type = CacheType::kF16;
 };
 
 void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
@@ -161,10 +162,25 @@ std::vector<Case> length_cases() {
   return cases;
 }
 
+std::vector<Case> cache_cases() {
+  std::vector<Case> cases;
+  for (const int head_size : {48, 64, 80, 128}) {
+    const PlanShape shape{.width = 64,
+                          .heads = 3,
+                          .kv_heads = 1,
+                          .head_size = head_size,
+                          .hidden = 64,
+                          .rope = head_size == 64 ? RopeLayout::kAdjacent : RopeLayout::kHalfSplit};
+    cases.emplace_back(fmt::format("q8_0_cache_{}", head_size), shape, std::vector{1, 61, 1, 1, 1, 3 * head_size, 1});
+    cases.back().cache_type = CacheType::kQ8_0;
+  }
+  return cases;
+}
+
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const auto more :
-       {product_cases, format_cases, gate_cases, feature_cases, head_cases, length_cases, shape_cases}) {
+       {product_cases, format_cases, gate_cases, feature_cases, head_cases, length_cases, shape_cases, cache_cases}) {
     std::ranges::move(more(), std::back_inserter(cases));
   }
   return cases;
@@ -174,7 +190,8 @@ class PlanShapes : public DeviceTest, public testing::WithParamInterface<Case> {
 
 TEST_P(PlanShapes, Match) {
   RandomWeights random(settings().seed + 1);
-  Trial(random_plan(GetParam().shape, random), device_).run(GetParam().pieces);
+  Trial(random_plan(GetParam().shape, random), device_, {.kv_pages = 64, .cache_type = GetParam().cache_type})
+      .run(GetParam().pieces);
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlanShapes, testing::ValuesIn(all_cases()), testing::PrintToStringParamName());

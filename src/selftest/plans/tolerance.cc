@@ -14,11 +14,13 @@ double product_variance(const Projection& projection, Device device) {
   return (quantized ? 4 : 2) * square(kHalfNoise);
 }
 
+// An error in a score is a relative error in a probability, and grows with the scores' deviation.
+double score_variance(const AttentionStep& step) { return square(step.score_scale) * step.head_size; }
+
 double variance(const AttentionStep& step, Device device) {
-  // An error in a score is a relative error in a probability, and grows with the scores' deviation.
-  const double score_variance = square(step.score_scale) * step.head_size;
   const double rounded_pair = 2 * square(kHalfNoise);  // query and key, or probability and value
-  return score_variance * (product_variance(step.query, device) + product_variance(step.key, device) + rounded_pair) +
+  return score_variance(step) *
+             (product_variance(step.query, device) + product_variance(step.key, device) + rounded_pair) +
          product_variance(step.value, device) + product_variance(step.output, device) + rounded_pair;
 }
 
@@ -36,9 +38,14 @@ double variance(const ExpertStep& step, Device device) {
 
 }  // namespace
 
-double rounding_noise(const Plan& plan, Device device) {
+double rounding_noise(const Plan& plan, Device device, CacheType cache_type) {
   double sum = product_variance(plan.output, device) + square(kHalfNoise);  // the second term is the embedding's
   for (const Step& step : plan.steps) sum += std::visit([&](const auto& kind) { return variance(kind, device); }, step);
+  for (const Step& step : plan.steps) {
+    const auto* attention = std::get_if<AttentionStep>(&step);
+    if (attention != nullptr && cache_type == CacheType::kQ8_0)
+      sum += (score_variance(*attention) + 1) * square(kByteNoise);
+  }
   return std::sqrt(sum);
 }
 

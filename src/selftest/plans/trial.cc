@@ -46,7 +46,7 @@ bool is_guard(std::span<const float> floats) {
 Trial::Trial(Plan plan, Device device, const ExecutorOptions& options)
     : plan_(std::move(plan)),
       executor_(compile(plan_, options, device)),
-      noise_(rounding_noise(plan_, device)),
+      noise_(rounding_noise(plan_, device, options.cache_type)),
       free_pages_(options.kv_pages) {
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
   std::shuffle(free_pages_.begin(), free_pages_.end(), random_);
