@@ -52,6 +52,9 @@ class Session {
   StopReason generate(std::span<const Token> prompt, const GenerationOptions& options, const TokenReceiver& receive);
   // Appends the tokens, and hands over a row of logits for each, in pieces of at most 64 MiB.
   void logits(std::span<const Token> tokens, const LogitsReceiver& receive);
+  // Cuts the session's text back to a start that it shares with `prompt`, and returns the rest of `prompt`, for
+  // `generate`. That is at least its last token.
+  [[nodiscard]] std::span<const Token> reuse_prefix(std::span<const Token> prompt);
   // Starts a new text.
   void clear();
 

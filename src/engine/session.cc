@@ -66,6 +66,13 @@ void Session::logits(std::span<const Token> tokens, const LogitsReceiver& receiv
   state_->engine->logits(*state_->sequence, tokens, receive);
 }
 
+std::span<const Token> Session::reuse_prefix(std::span<const Token> prompt) {
+  const auto reusable = prompt.first(prompt.empty() ? 0 : prompt.size() - 1);
+  const auto shared = std::ranges::mismatch(reusable, state_->sequence->tokens()).in1 - reusable.begin();
+  state_->sequence->truncate(static_cast<int>(shared));
+  return prompt.subspan(shared);
+}
+
 void Session::clear() { state_->sequence->truncate(0); }
 
 }  // namespace quern

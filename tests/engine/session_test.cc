@@ -126,5 +126,19 @@ TEST_F(SessionTest, StaysUsableAfterBadInput) {
   EXPECT_EQ(afresh({}), after_errors);
 }
 
+TEST_F(SessionTest, ReusesTheStartThatAPromptShares) {
+  const GenerationOptions options{.max_tokens = 5};
+  const std::vector<Token> expected = afresh(options), prompt = {1, 2, 3};
+  for (const auto& [earlier, left] : std::map<std::vector<Token>, size_t>{{{1, 2, 3, 4}, 1}, {{1, 9}, 2}, {{9}, 3}}) {
+    session_.clear();
+    generate(earlier, options);
+    generated_.clear();
+    const std::span<const Token> rest = session_.reuse_prefix(prompt);
+    EXPECT_EQ(rest.size(), left);
+    generate({rest.begin(), rest.end()}, options);
+    EXPECT_EQ(generated_, expected);
+  }
+}
+
 }  // namespace
 }  // namespace quern
