@@ -59,6 +59,7 @@ case ${1-} in
     need libfmt-dev pkg-config fmt
     need libgmock-dev pkg-config gmock
     need libpcre2-dev pkg-config libpcre2-8
+    need libssl-dev pkg-config libcrypto
     need libunistring-dev "${CXX:-c++}" -E -include uninorm.h -x c++ /dev/null
     need nlohmann-json3-dev pkg-config nlohmann_json
     install_system_packages

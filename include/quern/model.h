@@ -13,7 +13,8 @@ struct ModelFile;
 // A model that is opened and checked, but not yet on a device. Copies share their weights.
 class Model {
  public:
-  // `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
+  // `source` is a GGUF file, a Hugging Face folder of safetensors, a hub name such as "openai-community/gpt2", or
+  // "hf:owner/repo[:QUANT]" for a GGUF file on the hub.
   explicit Model(const std::string& source, const DownloadProgress& progress = {});
   explicit Model(ModelFile file);
 

@@ -51,7 +51,8 @@ void add_count(CLI::App& command, const std::string& name, auto& value, int leas
 }
 
 void add_source(CLI::App& command, std::string& source) {
-  command.add_option("MODEL", source, "A GGUF file, a folder of safetensors, or a Hugging Face name")->required();
+  command.add_option("MODEL", source, "A GGUF file, hf:owner/repo[:QUANT], or a folder or hub name of safetensors")
+      ->required();
 }
 
 void add_device(CLI::App& command, std::string& device) {

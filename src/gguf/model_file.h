@@ -27,7 +27,8 @@ struct ModelFile {
   std::shared_ptr<const void> storage;  // keeps the tensors' data alive
 };
 
-// Maps a GGUF v2 or v3 file of any architecture. Throws, naming the cause, if it is damaged or unsupported.
+// Maps a GGUF v2 or v3 file of any architecture, with the other shards if it is one of a split model. Throws, naming
+// the cause, if it is damaged or unsupported.
 ModelFile read_gguf(const std::filesystem::path& path);
 
 }  // namespace quern

@@ -9,6 +9,7 @@
 
 #include "gguf/mapped_file.h"
 #include "gguf/model_file.h"
+#include "gguf/shards.h"
 #include "quern/error.h"
 
 namespace quern {
@@ -219,21 +220,12 @@ uint64_t alignment_of(const Metadata& metadata) {
   return alignment;
 }
 
-void refuse_shard(const Metadata& metadata) {
-  const auto parts = metadata.get_or<int64_t>("split.count", 1);
-  if (parts > 1) {
-    throw Error(fmt::format(
-        "this is one part of a model split into {} files; join them with `llama-gguf-split --merge`", parts));
-  }
-}
-
 ModelFile parse(const MappedFile& file) {
   Cursor cursor(file.text());
   read_signature(cursor);
   const auto tensor_count = cursor.read<uint64_t>();
   const auto key_count = cursor.read<uint64_t>();
   ModelFile model{.metadata = read_metadata(cursor, key_count), .storage = file.storage()};
-  refuse_shard(model.metadata);
 
   cursor.require(tensor_count, 1, "the tensor table");
   std::vector<TableEntry> table;
@@ -264,6 +256,8 @@ ModelFile parse(const MappedFile& file) {
 
 }  // namespace
 
-ModelFile read_gguf(const std::filesystem::path& path) { return read_mapped(path, parse); }
+ModelFile read_gguf(const std::filesystem::path& path) {
+  return join_shards(path, [](const std::filesystem::path& shard) { return read_mapped(shard, parse); });
+}
 
 }  // namespace quern

@@ -9,8 +9,8 @@
 
 namespace quern {
 
-// `source` is a GGUF file, a Hugging Face folder of safetensors, or a hub name such as "openai-community/gpt2".
-// Safetensors matrices are quantized to Q8_0.
+// `source` is a GGUF file, a Hugging Face folder of safetensors, a hub name such as "openai-community/gpt2", or
+// "hf:owner/repo[:QUANT]" for a GGUF file on the hub. Safetensors matrices are quantized to Q8_0.
 ModelFile open_model(const std::string& source, const DownloadProgress& progress = {});
 
 // The same metadata, without downloading or converting weights: enough for a tokenizer.

@@ -1,7 +1,6 @@
 #include <sys/stat.h>
 
-#include "gguf/file_testing.h"
-#include "gguf/model_file.h"
+#include "gguf/gguf_bytes.h"
 
 namespace quern {
 namespace {
@@ -9,37 +8,6 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-constexpr uint32_t kU8 = 0, kI8 = 1, kU16 = 2, kI16 = 3, kU32 = 4, kI32 = 5, kF32 = 6, kBool = 7, kString = 8,
-                   kArray = 9, kU64 = 10, kI64 = 11, kF64 = 12;
-
-std::string text(const std::string& value) { return bytes_of<uint64_t>(value.size()) + value; }
-std::string entry(const std::string& key, uint32_t type, const std::string& value) {
-  return text(key) + bytes_of(type) + value;
-}
-std::string array_of(uint32_t type, uint64_t count) { return bytes_of(type) + bytes_of(count); }
-
-std::string tensor(const std::string& name, const std::vector<uint64_t>& shape, Format format, uint64_t offset) {
-  std::string bytes = text(name) + bytes_of<uint32_t>(shape.size());
-  for (const uint64_t length : shape) bytes += bytes_of(length);
-  return bytes + bytes_of(format) + bytes_of(offset);
-}
-
-struct Gguf {
-  uint32_t version = 3;
-  std::vector<std::string> entries, tensors;
-  size_t alignment = 32;
-  std::string data = std::string(256, '\1');
-
-  [[nodiscard]] std::string bytes() const {
-    std::string file =
-        "GGUF" + bytes_of(version) + bytes_of<uint64_t>(tensors.size()) + bytes_of<uint64_t>(entries.size());
-    for (const std::string& part : entries) file += part;
-    for (const std::string& part : tensors) file += part;
-    file.resize((file.size() + alignment - 1) / alignment * alignment);
-    return file + data;
-  }
-};
 
 Gguf small_model() {
   return {.entries = {entry("name", kString, text("small")),
@@ -198,6 +166,33 @@ TEST(Metadata, NamesAMissingOrMistypedKey) {
   EXPECT_EQ(error_of([&] { return metadata.get<bool>("other"); }), "metadata key other is missing");
   EXPECT_EQ(error_of([&] { return metadata.find<std::string>("count"); }),
             "metadata key count holds an integer, not a string");
+}
+
+TEST_F(ReadGguf, JoinsShardsFromAnyOfThem) {
+  Gguf first = shard(0, 2, "a");
+  first.entries.push_back(entry("name", kString, text("split")));
+  for (const auto& path : {folder_.write("m-00001-of-00002.gguf", first.bytes()),
+                           folder_.write("m-00002-of-00002.gguf", shard(1, 2, "b").bytes())}) {
+    const ModelFile model = read_gguf(path);
+    EXPECT_EQ(model.metadata.get<std::string>("name"), "split");
+    for (const char* name : {"a", "b"}) EXPECT_EQ(static_cast<char>(model.tensors.at(name).data[0]), name[0]);
+  }
+}
+
+TEST_F(ReadGguf, NamesAMissingOrInconsistentShard) {
+  const std::string second = "m-00002-of-00002.gguf";
+  const auto first = folder_.write("m-00001-of-00002.gguf", shard(0, 2, "a").bytes());
+  EXPECT_THAT(error_of([&] { read_gguf(first); }), AllOf(HasSubstr("is missing"), HasSubstr(second)));
+  const auto with_second = [&](const std::string& bytes) {
+    folder_.write(second, bytes);
+    return error_of([&] { read_gguf(first); });
+  };
+  EXPECT_THAT(with_second(shard(0, 2, "b").bytes()), AllOf(HasSubstr(second), HasSubstr("split.no is 0, not 1")));
+  EXPECT_THAT(with_second(shard(1, 3, "b").bytes()), HasSubstr("split.count is 3, not 2"));
+  EXPECT_THAT(with_second(small_model().bytes()), HasSubstr("split.no is missing"));
+  EXPECT_THAT(with_second(shard(1, 2, "a").bytes()), HasSubstr("tensor a is in an earlier shard"));
+  EXPECT_THAT(with_second(Gguf{.entries = shard(1, 2, "b").entries}.bytes()), HasSubstr("1 tensors instead of 2"));
+  EXPECT_THAT(with_second(shard(1, 2, "b").bytes().substr(0, 130)), AllOf(HasSubstr(second), HasSubstr("cut off")));
 }
 
 }  // namespace

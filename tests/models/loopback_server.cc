@@ -44,7 +44,7 @@ void LoopbackServer::answer(int connection) {
   const std::lock_guard lock(mutex_);
   requests_.push_back(head);
   const size_t start = head.find(' ') + 1;
-  std::string reply = handler_(head.substr(start, head.find(' ', start) - start));
+  std::string reply = handler_(head.substr(start, head.find(' ', start) - start), head);
   if (head.starts_with("HEAD")) reply.resize(reply.find("\r\n\r\n") + 4);
   send(connection, reply.data(), reply.size(), MSG_NOSIGNAL);
 }

@@ -11,8 +11,8 @@ namespace quern {
 // An HTTP server on a free loopback port, with one request to a connection.
 class LoopbackServer {
  public:
-  // From a request's path to the whole reply. A HEAD request gets it without the body.
-  using Handler = std::function<std::string(const std::string& path)>;
+  // From a request's path and head to the whole reply. A HEAD request gets it without the body.
+  using Handler = std::function<std::string(const std::string& path, const std::string& head)>;
 
   explicit LoopbackServer(Handler handler);
   LoopbackServer(const LoopbackServer&) = delete;

@@ -2,18 +2,12 @@
 
 #include <curl/curl.h>
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <memory>
-#include <system_error>
-
-#include "quern/error.h"
 
 namespace quern {
 namespace {
@@ -54,19 +48,21 @@ class Transfer {
     return reply;
   }
 
-  void get(std::function<void(std::string_view)> receive) {
-    receive_ = std::move(receive);
+  void get(uint64_t offset, const HttpReceiver& receive) {
+    constexpr long kPartialContent = 206;
+    uint64_t received = 0;
+    receive_ = [&](std::string_view part) {
+      receive(received + (info<long>(CURLINFO_RESPONSE_CODE) == kPartialContent ? offset : 0), part);
+      received += part.size();
+    };
+    if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, 10L);
     set(CURLOPT_FAILONERROR, 1L);
+    set(CURLOPT_BUFFERSIZE, 512L << 10);
     set(CURLOPT_WRITEFUNCTION, &Transfer::on_body);
     set(CURLOPT_WRITEDATA, this);
     perform();
-  }
-
-  // 0 if unknown.
-  [[nodiscard]] uint64_t body_bytes() const {
-    return std::max<curl_off_t>(info<curl_off_t>(CURLINFO_CONTENT_LENGTH_DOWNLOAD_T), 0);
   }
 
  private:
@@ -93,8 +89,8 @@ class Transfer {
     const CURLcode result = curl_easy_perform(curl_.get());
     if (failure_) std::rethrow_exception(failure_);
     if (result != CURLE_OK) {
-      throw Error(fmt::format("can't download {}: {}", request_.url,
-                              message_[0] != 0 ? message_.data() : curl_easy_strerror(result)));
+      const char* cause = message_[0] != 0 ? message_.data() : curl_easy_strerror(result);
+      throw HttpError(fmt::format("can't download {}: {}", request_.url, cause), info<long>(CURLINFO_RESPONSE_CODE));
     }
   }
 
@@ -121,22 +117,17 @@ class Transfer {
 
 HttpHead http_head(const HttpRequest& request) { return Transfer(request).head(); }
 
-void http_download(const HttpRequest& request, const std::filesystem::path& destination, const HttpProgress& progress) {
-  const auto check = [&](bool written) {
-    if (!written)
-      throw Error(fmt::format("can't write {}: {}", destination.string(), std::generic_category().message(errno)));
-  };
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(destination.c_str(), "wbe"), std::fclose);
-  check(file != nullptr);
-  Transfer transfer(request);
-  uint64_t done = 0;
-  transfer.get([&](std::string_view part) {
-    check(std::fwrite(part.data(), 1, part.size(), file.get()) == part.size());
-    done += part.size();
-    progress(done, transfer.body_bytes());
-  });
-  check(std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0);
-  if (done != transfer.body_bytes()) progress(done, done);
+void http_get(const HttpRequest& request, uint64_t offset, const HttpReceiver& receive) {
+  Transfer(request).get(offset, receive);
+}
+
+std::string url_escaped(std::string_view path) {
+  std::string escaped;
+  for (const unsigned char c : path) {
+    const bool is_safe = std::isalnum(c) != 0 || std::string_view("/-_.~").find(c) != std::string_view::npos;
+    escaped += is_safe ? std::string(1, c) : fmt::format("%{:02X}", c);
+  }
+  return escaped;
 }
 
 std::string environment_variable(const char* name) {

@@ -1,12 +1,22 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <string>
+#include <string_view>
+
+#include "quern/error.h"
 
 namespace quern {
+
+// A server can't be reached, refuses, or breaks off.
+class HttpError : public Error {
+ public:
+  HttpError(const std::string& message, long reply_status) : Error(message), status(reply_status) {}
+
+  long status;  // 0 without a reply
+};
 
 struct HttpRequest {
   std::string url;
@@ -22,11 +32,14 @@ struct HttpHead {
 // Follows no redirect. Throws if there is no reply.
 HttpHead http_head(const HttpRequest& request);
 
-// `total` is 0 if unknown.
-using HttpProgress = std::function<void(uint64_t done, uint64_t total)>;
+// Takes a part of the body, and its offset in the whole.
+using HttpReceiver = std::function<void(uint64_t offset, std::string_view part)>;
 
-// Follows redirects, and returns once the whole body is on disk. Throws otherwise.
-void http_download(const HttpRequest& request, const std::filesystem::path& destination, const HttpProgress& progress);
+// Follows redirects. It asks for the body from `offset` on, but a server may send all of it.
+void http_get(const HttpRequest& request, uint64_t offset, const HttpReceiver& receive);
+
+// A path as part of a URL.
+std::string url_escaped(std::string_view path);
 
 // Empty if it is unset.
 std::string environment_variable(const char* name);

@@ -1,16 +1,18 @@
 #include "models/huggingface/hub.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/file.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <cstdio>
 #include <fstream>
 
-#include "models/huggingface/http.h"
-#include "quern/error.h"
+#include "models/huggingface/download.h"
+#include "models/huggingface/gguf_choice.h"
+#include "models/huggingface/json.h"
 
 namespace quern {
 namespace {
@@ -74,16 +76,33 @@ HttpHead describe(const std::string& url) {
   return reply;
 }
 
-void check_size(const HttpHead& description, const fs::path& download, const std::string& url) {
-  const auto size = description.headers.find(description.redirect.empty() ? "content-length" : "x-linked-size");
-  const std::string received = std::to_string(fs::file_size(download));
-  if (size != description.headers.end() && size->second != received) {
-    throw Error(fmt::format("can't download {}: {} bytes arrived instead of {}", url, received, size->second));
-  }
+Promised promised_by(const HttpHead& reply) {
+  Promised promised{.tag = name_from(reply, {"x-linked-etag", "etag"})};
+  const auto size = reply.headers.find(reply.redirect.empty() ? "content-length" : "x-linked-size");
+  if (size == reply.headers.end()) return promised;
+  const std::string& digits = size->second;
+  uint64_t bytes = 0;
+  if (std::from_chars(digits.data(), digits.data() + digits.size(), bytes).ec == std::errc()) promised.size = bytes;
+  return promised;
 }
 
-// The one place where a model's files are written before they are renamed into the cache. Holding it shuts out other
-// processes, so a file that a killed one left there is simply overwritten.
+// The hub answers alike for a model that doesn't exist and one that the user may not see.
+[[noreturn]] void refuse_access(const std::string& name, const std::string& url, long status) {
+  throw HttpError(fmt::format("{} is not a file or folder here, and {} answered {}: check the name, or set HF_TOKEN if "
+                              "the model is gated or private",
+                              name, url, status),
+                  status);
+}
+
+// Whether a path from the hub stays inside a snapshot, and is fit to be shown.
+bool is_safe_path(const std::string& path) {
+  const std::string parts = '/' + path;
+  return parts.find("/.") == std::string::npos && parts.find("//") == std::string::npos &&
+         std::ranges::none_of(path, [](unsigned char c) { return c < ' '; });
+}
+
+// Where links and references are made before they are renamed into the cache. Holding it shuts other processes out of
+// the model's downloads.
 class Staging {
  public:
   explicit Staging(const fs::path& folder) : path_(folder / "quern.incomplete") {
@@ -142,12 +161,91 @@ std::optional<fs::path> HubRepository::find(const std::string& file) {
 
 fs::path HubRepository::get(const std::string& file) {
   if (is_cached(file) || download(file)) return snapshot_path(file);
-  throw Error(
-      fmt::format("{} is not a file or folder here, and {} has no {} under that name", name(), endpoint(), file));
+  const std::string hint = file == "config.json" ? fmt::format("; for GGUF files, write hf:{}", name()) : "";
+  throw Error(fmt::format("{} is not a file or folder here, and {} has no {} under that name{}", name(), endpoint(),
+                          file, hint));
+}
+
+std::optional<fs::path> HubRepository::get_gguf(std::string_view wanted) {
+  if (auto path = cached_gguf(wanted.empty() ? kUsualQuantization : wanted)) return path;
+  std::vector<std::string> files;
+  try {
+    files = list_files();
+  } catch (const HttpError&) {
+    if (auto path = cached_gguf(wanted); path || (wanted.empty() && is_cached(kTokenizer))) return path;
+    throw;
+  }
+  const GgufChoice choice = choose_gguf(files, wanted);
+  if (choice.shards.empty() && choice.others.empty()) {
+    if (!wanted.empty()) throw Error(fmt::format("{} has no GGUF model", name()));
+    commit_.clear();
+    read_commit();
+    return std::nullopt;
+  }
+  if (choice.shards.empty()) {
+    throw Error(fmt::format("{} has no single model for '{}'. After hf:{}: name a quantization or one of these: {}",
+                            name(), wanted.empty() ? kUsualQuantization : wanted, name(),
+                            fmt::join(choice.others, ", ")));
+  }
+  for (const std::string& shard : choice.shards) {
+    if (std::ranges::find(files, shard) == files.end())
+      throw Error(fmt::format("{} lacks the shard {}", name(), shard));
+  }
+  for (const std::string& shard : choice.shards) get(shard);
+  return snapshot_path(choice.shards.front());
+}
+
+std::optional<fs::path> HubRepository::cached_gguf(std::string_view wanted) const {
+  if (!fs::is_directory(folder_ / "snapshots")) return std::nullopt;
+  // Each quantization is in the snapshot of the commit at which it was fetched.
+  std::vector<fs::path> snapshots(fs::directory_iterator(folder_ / "snapshots"), {});
+  std::ranges::sort(snapshots, std::greater(), [&](const fs::path& snapshot) {
+    return std::pair(snapshot.filename() == commit_, fs::last_write_time(snapshot));
+  });
+  for (const fs::path& snapshot : snapshots) {
+    if (!fs::is_directory(snapshot)) continue;
+    std::vector<std::string> files;
+    for (const auto& entry : fs::recursive_directory_iterator(snapshot)) {
+      files.push_back(entry.path().lexically_relative(snapshot));
+    }
+    const std::vector<std::string> shards = choose_gguf(files, wanted).shards;
+    const auto is_there = [&](const std::string& shard) { return fs::exists(snapshot / shard); };
+    if (!shards.empty() && std::ranges::all_of(shards, is_there)) return snapshot / shards.front();
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> HubRepository::list_files() {
+  constexpr size_t kMaxListingBytes = size_t{64} << 20;
+  if (is_offline())
+    throw HttpError(fmt::format("that model of {} is not in the cache, and HF_HUB_OFFLINE is set", name()), 0);
+  const std::string url = fmt::format("{}/api/models/{}", endpoint(), name());
+  std::string body;
+  try {
+    http_get({url, access_token()}, 0, [&](uint64_t /*offset*/, std::string_view part) {
+      if (body.append(part).size() > kMaxListingBytes) throw Error(fmt::format("{} sent a list without end", url));
+    });
+  } catch (const HttpError& error) {
+    if (error.status == 401 || error.status == 403 || error.status == 404) refuse_access(name(), url, error.status);
+    throw;
+  }
+  try {
+    return with_json_errors([&] {
+      const Json listing = parse_json_object(body);
+      std::vector<std::string> files;
+      for (const Json& file : listing.at("siblings")) files.push_back(file.at("rfilename"));
+      std::erase_if(files, std::not_fn(is_safe_path));
+      if (!is_plain_name(listing.at("sha").get<std::string>())) throw Error("it names no commit");
+      commit_ = listing.at("sha");
+      return files;
+    });
+  } catch (const Error& error) {
+    throw HttpError(fmt::format("{} doesn't answer as a model hub does: {}", url, error.what()), 0);
+  }
 }
 
 std::string HubRepository::url_of(const std::string& file) const {
-  return fmt::format("{}/{}/resolve/{}/{}", endpoint(), name(), commit_.empty() ? "main" : commit_, file);
+  return fmt::format("{}/{}/resolve/{}/{}", endpoint(), name(), commit_.empty() ? "main" : commit_, url_escaped(file));
 }
 
 fs::path HubRepository::snapshot_path(const std::string& file) const { return folder_ / "snapshots" / commit_ / file; }
@@ -175,28 +273,24 @@ bool HubRepository::download(const std::string& file) {
     if (!commit_.empty()) staging.write(absence_path(file), "");
     return false;
   }
-  if (reply.status == 401 || reply.status == 403) {
-    throw Error(
-        fmt::format("{} is not a file or folder here, and {} answered {}: check the name, or set HF_TOKEN if "
-                    "the model is gated or private",
-                    name(), url_of(file), reply.status));
-  }
+  if (reply.status == 401 || reply.status == 403) refuse_access(name(), url_of(file), reply.status);
   if (reply.status >= 400)
     throw Error(fmt::format("can't download {}: the server answered {}", url_of(file), reply.status));
 
-  const bool is_first = commit_.empty();
-  if (is_first) commit_ = name_from(reply, {"x-repo-commit"});
-  const std::string blob = name_from(reply, {"x-linked-etag", "etag"});
-  if (!fs::exists(folder_ / "blobs" / blob)) {
-    http_download({url_of(file), access_token()}, staging.path(), [&](uint64_t done, uint64_t total) {
+  if (commit_.empty()) commit_ = name_from(reply, {"x-repo-commit"});
+  const Promised promised = promised_by(reply);
+  const fs::path blob = folder_ / "blobs" / promised.tag;
+  if (!fs::exists(blob)) {
+    // Hugging Face's tools don't take our lock, so they must not find this under their own name for it.
+    const fs::path partial = blob.string() + ".quern.incomplete";
+    resume_download({url_of(file), access_token()}, promised, partial, [&](uint64_t done, uint64_t total) {
       if (progress_) progress_(file, done, total);
     });
-    check_size(reply, staging.path(), url_of(file));
-    staging.move_to(folder_ / "blobs" / blob);
+    fs::rename(partial, blob);
   }
-  fs::create_symlink(fs::path("../../blobs") / blob, staging.path());
+  fs::create_symlink(blob.lexically_relative(snapshot_path(file).parent_path()), staging.path());
   staging.move_to(snapshot_path(file));
-  if (is_first) staging.write(folder_ / "refs" / "main", commit_);
+  if (!fs::exists(folder_ / "refs" / "main")) staging.write(folder_ / "refs" / "main", commit_);
   return true;
 }
 
