@@ -27,8 +27,12 @@ Experts::Experts(const Plan& plan, const Weights& weights, Projector& projector,
 void Experts::run(const ExpertStep& step, Rows stream) {
   if (stream.empty()) return;
   const Rows normalized = route(step, stream);
-  sort_into_groups(experts_.at(&step));
-  const Rows outputs = contract(expand(step.activation, normalized));
+  const std::span<const Expert> experts = experts_.at(&step);
+  groups_.start(picks_.size(), experts[0].gate->panels(), pool_);
+  for_each_pick_by_expert(
+      std::ssize(picks_), [&](int64_t pick) { return picks_[pick].expert; },
+      [&](int64_t expert, int64_t pick) { picks_[pick].row = groups_.add(expert); });
+  const Rows outputs = contract(experts, expand(experts, step.activation, normalized));
   const size_t width = step.norm.gain.size();
   pool_.for_each(std::ssize(stream), [&](int64_t token, int /*thread*/) {
     float* row = stream[token];
@@ -68,33 +72,12 @@ Rows Experts::route(const ExpertStep& step, Rows stream) {
   return normalized;
 }
 
-void Experts::sort_into_groups(std::span<const Expert> experts) {
-  counts_.assign(experts.size(), 0);
-  for (const Pick& pick : picks_) ++counts_[pick.expert];
-
-  const size_t group_rows = tokens_for_each_task(picks_.size(), experts[0].gate->panels(), pool_);
-  groups_.clear();
-  open_groups_.clear();
-  for (size_t expert = 0, row = 0; expert < experts.size(); row += counts_[expert++]) {
-    open_groups_.push_back(groups_.size());
-    for (size_t i = 0; i < counts_[expert]; i += group_rows) groups_.push_back({&experts[expert], row + i, 0});
-  }
-  for (Pick& pick : picks_) {
-    pick.group = open_groups_[pick.expert];
-    Group& group = groups_[pick.group];
-    pick.row = group.first + group.size++;
-    if (group.size == group_rows) ++open_groups_[pick.expert];
-  }
-}
-
 // One parallel loop over the panels of all groups. Returns a row for each pick.
 template <class Multiply>
 Rows Experts::multiply_groups(const PackedMatrix& shape, RowBuffer& results, const Multiply& multiply) {
   const Rows rows = results.resize(picks_.size(), shape.source.rows);
-  const int64_t panels = shape.panels();
-  pool_.for_each(std::ssize(groups_) * panels, [&](int64_t task, int thread) {
-    const Group& group = groups_[task / panels];
-    const int64_t panel = task % panels, first = panel * shape.panel_rows();
+  groups_.for_each_panel(shape.panels(), pool_, [&](const Group& group, int64_t panel, int thread) {
+    const int64_t first = panel * shape.panel_rows();
     const int64_t count = std::min<int64_t>(shape.source.rows - first, shape.panel_rows());
     kernels_.deliver(multiply(group, panel, scratch_[thread]).data(), rows.subspan(group.first, group.size), first,
                      static_cast<int>(count), false);
@@ -102,51 +85,43 @@ Rows Experts::multiply_groups(const PackedMatrix& shape, RowBuffer& results, con
   return rows;
 }
 
-Rows Experts::expand(Activation activation, Rows normalized) {
-  const Expert& any = *groups_.front().expert;
+Rows Experts::expand(std::span<const Expert> experts, Activation activation, Rows normalized) {
+  const Expert& any = experts[0];
   const bool shares_inputs = any.gate->kernels.coding == any.up->kernels.coding;
-  const Inputs gate_inputs = reserve_inputs(*any.gate, inputs_);
-  const Inputs up_inputs = shares_inputs ? gate_inputs : reserve_inputs(*any.up, other_inputs_);
+  const Inputs gate_inputs = groups_.reserve_inputs(*any.gate, inputs_);
+  const Inputs up_inputs = shares_inputs ? gate_inputs : groups_.reserve_inputs(*any.up, other_inputs_);
   pool_.for_each(std::ssize(normalized), [&](int64_t token, int /*thread*/) {
     encode_for_all(picks_of(token), normalized[token], gate_inputs);
     if (!shares_inputs) encode_for_all(picks_of(token), normalized[token], up_inputs);
   });
   return multiply_groups(*any.gate, hidden_, [&](const Group& group, int64_t panel, Scratch& scratch) {
-    const std::span sums = group.expert->gate->multiply(panel, {}, gate_inputs.of(group), group.size, scratch.sums);
-    const std::span factors = group.expert->up->multiply(panel, {}, up_inputs.of(group), group.size, scratch.factors);
+    const Expert& expert = experts[group.matrix];
+    const std::span sums = expert.gate->multiply(panel, {}, gate_inputs.of(group), group.size, scratch.sums);
+    const std::span factors = expert.up->multiply(panel, {}, up_inputs.of(group), group.size, scratch.factors);
     row_kernels_.activate(activation, sums, factors.data());
     return sums;
   });
 }
 
-Rows Experts::contract(Rows hidden) {
-  const PackedMatrix& any = *groups_.front().expert->down;
-  const Inputs inputs = reserve_inputs(any, inputs_);
+Rows Experts::contract(std::span<const Expert> experts, Rows hidden) {
+  const PackedMatrix& any = *experts[0].down;
+  const Inputs inputs = groups_.reserve_inputs(any, inputs_);
   pool_.for_each(static_cast<int64_t>(picks_.size() / used_), [&](int64_t token, int /*thread*/) {
     for (const Pick& pick : picks_of(token)) encode_for_all({&pick, 1}, hidden[pick.row], inputs);
   });
   return multiply_groups(any, outputs_, [&](const Group& group, int64_t panel, Scratch& scratch) {
-    return group.expert->down->multiply(panel, {}, inputs.of(group), group.size, scratch.sums);
+    return experts[group.matrix].down->multiply(panel, {}, inputs.of(group), group.size, scratch.sums);
   });
-}
-
-Experts::Inputs Experts::reserve_inputs(const PackedMatrix& matrix, Buffer& memory) const {
-  return {&matrix, memory.reserve<std::byte>(picks_.size() * matrix.input_bytes())};
-}
-
-Strided<std::byte> Experts::input_of(const Pick& pick, const Inputs& inputs) const {
-  const Group& group = groups_[pick.group];
-  return inputs.matrix->from_token(inputs.of(group), pick.row - group.first);
 }
 
 // The row is rounded once, and the other picks get copies.
 void Experts::encode_for_all(std::span<const Pick> picks, const float* row, const Inputs& inputs) const {
   const InputCoding& coding = inputs.matrix->kernels.coding;
   const int64_t columns = inputs.matrix->source.columns;
-  const Strided<std::byte> coded = input_of(picks.front(), inputs);
+  const Strided<std::byte> coded = groups_.input_of(picks.front().row, inputs);
   coding.encode(std::span(row, columns), coded);
   for (const Pick& pick : picks.subspan(1)) {
-    const Strided<std::byte> copy = input_of(pick, inputs);
+    const Strided<std::byte> copy = groups_.input_of(pick.row, inputs);
     for (int64_t chunk = 0; chunk < divide_up(columns, kChunkColumns); ++chunk) {
       std::copy_n(coded.row(chunk), coding.chunk_bytes, copy.row(chunk));
     }

@@ -1,8 +1,6 @@
 #include "backends/cpu/product_operations.h"
 
 #include <algorithm>
-#include <utility>
-#include <vector>
 
 #include "backends/cpu/convert.h"
 #include "backends/cpu/product_queue.h"
@@ -71,22 +69,16 @@ class PackedStack final : public PackedWeights {
 
   void expert_matmul(const ExpertCall& call, Stream stream) const override {
     const int64_t tokens = call.out.shape[1], slots = call.out.shape[2];
-    std::vector<std::pair<int64_t, int64_t>> picks;  // each expert, and where it was picked
-    picks.reserve(tokens * slots);
-    for (int64_t token = 0; token < tokens; ++token) {
-      for (int64_t slot = 0; slot < slots; ++slot) {
-        picks.emplace_back(read_index(call.ids, token * call.ids.strides[2] + slot * call.ids.strides[3]),
-                           token * slots + slot);
-      }
-    }
-    std::sort(picks.begin(), picks.end());
     ProductQueue queue(first_, call.x, call.options, call.out, tokens * slots, std::min(tokens * slots, shape_[1]),
                        stream);
-    for (const auto& [expert, place] : picks) {
-      const int64_t token = place / slots, slot = place % slots;
+    const auto expert_of = [&](int64_t pick) {
+      return read_index(call.ids, pick / slots * call.ids.strides[2] + pick % slots * call.ids.strides[3]);
+    };
+    for_each_pick_by_expert(tokens * slots, expert_of, [&](int64_t expert, int64_t pick) {
+      const int64_t token = pick / slots, slot = pick % slots;
       queue.add({expert, offset_of(call.x.strides, 0, token, slot), bias_offset(call.options, 0, expert),
                  offset_of(call.out.strides, 0, token, slot)});
-    }
+    });
     queue.run();
   }
 

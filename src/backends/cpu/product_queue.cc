@@ -31,10 +31,9 @@ ProductQueue::ProductQueue(const PackedMatrix& first, const ConstTensor& x, cons
       options_(options),
       out_(out),
       pool_(stream, work_of(first, rows, matrices)),
-      group_rows_(tokens_for_each_task(rows, first.panels(), *pool_)),
       memory_(memory_of_this_thread()) {
-  memory_.entries.clear();
-  memory_.groups.clear();
+  memory_.rows.clear();
+  memory_.groups.start(rows, first.panels(), *pool_);
 }
 
 ProductQueue::Memory& ProductQueue::memory_of_this_thread() {
@@ -43,46 +42,38 @@ ProductQueue::Memory& ProductQueue::memory_of_this_thread() {
 }
 
 void ProductQueue::add(const Row& row) {
-  auto& [entries, groups, inputs] = memory_;
-  if (entries.empty() || entries.back().row.matrix != row.matrix || groups.back().size == group_rows_) {
-    if (entries.size() * (sizeof(Entry) + first_.input_bytes()) >= kQueueBytes) run();
-    groups.push_back({entries.size(), 0});
-  }
-  ++groups.back().size;
-  entries.push_back({row, groups.size() - 1});
+  const bool is_full = memory_.rows.size() * (sizeof(Row) + first_.input_bytes()) >= kQueueBytes;
+  if (is_full && !memory_.groups.would_join(row.matrix)) run();
+  memory_.groups.add(row.matrix);
+  memory_.rows.push_back(row);
 }
 
 void ProductQueue::run() {
-  memory_.inputs.reserve<std::byte>(memory_.entries.size() * first_.input_bytes());
-  pool_->for_each(std::ssize(memory_.entries), [&](int64_t index, int /*thread*/) { encode(index); });
-  const int64_t panels = first_.panels();
-  pool_->for_each(std::ssize(memory_.groups) * panels,
-                  [&](int64_t task, int /*thread*/) { multiply(memory_.groups[task / panels], task % panels); });
-  memory_.entries.clear();
-  memory_.groups.clear();
+  RowGroups& groups = memory_.groups;
+  const RowGroups::Inputs inputs = groups.reserve_inputs(first_, memory_.inputs);
+  pool_->for_each(std::ssize(memory_.rows),
+                  [&](int64_t row, int /*thread*/) { encode(memory_.rows[row], groups.input_of(row, inputs)); });
+  groups.for_each_panel(first_.panels(), *pool_, [&](const RowGroups::Group& group, int64_t panel, int /*thread*/) {
+    multiply(group, panel, inputs.of(group));
+  });
+  memory_.rows.clear();
+  groups.clear();
 }
 
-Strided<std::byte> ProductQueue::inputs_of(const Group& group) const {
-  return first_.inputs_at(memory_.inputs.data<std::byte>() + group.first * first_.input_bytes(), group.size);
-}
-
-void ProductQueue::encode(size_t index) const {
-  const Entry& entry = memory_.entries[index];
-  const Group& group = memory_.groups[entry.group];
+void ProductQueue::encode(const Row& row, Strided<std::byte> chunks) const {
   const int64_t columns = first_.source.columns, stride = x_.strides[kLast];
   std::array<float, kChunkColumns> floats;
   for (int64_t column = 0; column < columns; column += kChunkColumns) {
     const auto values = std::span(floats).first(std::min<int64_t>(columns - column, kChunkColumns));
-    read_floats(x_, entry.row.input + column * stride, stride, values);
-    first_.kernels.coding.encode(
-        values, first_.from_token(inputs_of(group), index - group.first).from(column / kChunkColumns, 0));
+    read_floats(x_, row.input + column * stride, stride, values);
+    first_.kernels.coding.encode(values, chunks.from(column / kChunkColumns, 0));
   }
 }
 
-void ProductQueue::multiply(const Group& group, int64_t panel) const {
+void ProductQueue::multiply(const RowGroups::Group& group, int64_t panel, Strided<std::byte> inputs) const {
   thread_local Buffer sums_memory;
-  const auto entries = std::span(memory_.entries).subspan(group.first, group.size);
-  const Row& leader = entries.front().row;
+  const auto rows = std::span(memory_.rows).subspan(group.first, group.size);
+  const Row& leader = rows.front();
   const int64_t first_row = panel * first_.panel_rows();
   std::array<float, kPanelTiles * kMaxLanes> floats;
   const auto values = std::span(floats).first(std::min<int64_t>(first_.source.rows - first_row, first_.panel_rows()));
@@ -91,12 +82,12 @@ void ProductQueue::multiply(const Group& group, int64_t panel) const {
     read_floats(*options_.bias, leader.bias + first_row * stride, stride, values);
   }
   const std::span sums =
-      first_.multiply(leader.matrix * first_.panels() + panel, values.first(options_.bias ? values.size() : 0),
-                      inputs_of(group), group.size, sums_memory);
+      first_.multiply(leader.matrix * first_.panels() + panel, values.first(options_.bias ? values.size() : 0), inputs,
+                      group.size, sums_memory);
   const int64_t stride = out_.strides[kLast];
-  for (size_t token = 0; token < entries.size(); ++token) {
+  for (size_t token = 0; token < rows.size(); ++token) {
     const std::span results = sums.subspan(token * first_.panel_rows(), values.size());
-    const int64_t offset = entries[token].row.output + first_row * stride;
+    const int64_t offset = rows[token].output + first_row * stride;
     if (options_.accumulate) {
       read_floats(out_, offset, stride, values);
       std::transform(values.begin(), values.end(), results.begin(), results.begin(), std::plus());

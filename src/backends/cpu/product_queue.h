@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backends/cpu/packed_matrix.h"
+#include "backends/cpu/row_groups.h"
 #include "backends/cpu/shared_pool.h"
 #include "quern/products.h"
 
@@ -25,32 +25,22 @@ class ProductQueue {
   void run();
 
  private:
-  struct Entry {
-    Row row;
-    size_t group;
-  };
-  // Rows that meet a panel in one task.
-  struct Group {
-    size_t first, size;
-  };
   // Kept from call to call, so that a small product allocates nothing.
   struct Memory {
-    std::vector<Entry> entries;
-    std::vector<Group> groups;
+    std::vector<Row> rows;
+    RowGroups groups;
     Buffer inputs;
   };
 
   static Memory& memory_of_this_thread();
-  [[nodiscard]] Strided<std::byte> inputs_of(const Group& group) const;
-  void encode(size_t index) const;
-  void multiply(const Group& group, int64_t panel) const;
+  void encode(const Row& row, Strided<std::byte> chunks) const;
+  void multiply(const RowGroups::Group& group, int64_t panel, Strided<std::byte> inputs) const;
 
   const PackedMatrix& first_;
   const ConstTensor& x_;
   const MatmulOptions& options_;
   const Tensor& out_;
   SharedPool pool_;
-  size_t group_rows_;
   Memory& memory_;
 };
 
