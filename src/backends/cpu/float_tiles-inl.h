@@ -12,6 +12,7 @@
 
 #include "backends/cpu/float_products-inl.h"
 #include "backends/cpu/panels-inl.h"
+#include "backends/cpu/tile_source-inl.h"
 #include "formats/block.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,7 +29,25 @@ template <class Stored>
 void pack_float_tile(const SourceMatrix& matrix, int64_t first_row, std::byte* tile) {
   const auto rows = source_rows(matrix, first_row);
   const ptrdiff_t stride = matrix.block_stride;
-  for (int64_t column = 0, columns = matrix.columns; column < columns; ++column) {
+  int64_t column = 0;
+  if (stride == sizeof(Stored)) {
+    constexpr int kRowWords = sizeof(RowChunk::codes) / sizeof(uint32_t);
+    constexpr int kColumns = sizeof(RowChunk::codes) / sizeof(Stored);
+    TileSource source;
+    Words vectors[kRowWords];
+    for (; column + kColumns <= matrix.columns; column += kColumns) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        std::memcpy(source[lane].codes, rows[lane] + column * stride, sizeof(RowChunk::codes));
+      }
+      transpose(source[0].codes, kRowWords, vectors);
+      for (const Words& words : vectors) {
+        store_narrow<hwy::UnsignedFromSize<sizeof(Stored)>>(words, tile);
+        if constexpr (sizeof(Stored) == 2) store_narrow<uint16_t>(hn::ShiftRight<16>(words), tile + kVectorBytes / 2);
+        tile += kVectorBytes;
+      }
+    }
+  }
+  for (const int64_t columns = matrix.columns; column < columns; ++column) {
     for (const std::byte* row : rows) {
       std::memcpy(tile, row + column * stride, sizeof(Stored));
       tile += sizeof(Stored);

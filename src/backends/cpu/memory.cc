@@ -2,19 +2,23 @@
 
 #include <fmt/core.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 #include <sstream>
 #include <string>
 
+#include "backends/cpu/layout.h"
 #include "quern/error.h"
 
 namespace quern::cpu {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+}  // namespace
 
 void Buffer::allocate(size_t count, size_t element_bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
   memory_.reset();
   size_ = 0;
   void* memory = nullptr;
@@ -44,9 +48,11 @@ MappedFiles::MappedFiles() {
 void MappedFiles::release(std::span<const std::byte> bytes) const {
   const auto begin = reinterpret_cast<uintptr_t>(bytes.data());
   const auto holds_bytes = [&](Range range) { return range.begin <= begin && begin + bytes.size() <= range.end; };
-  if (std::none_of(ranges_.begin(), ranges_.end(), holds_bytes)) return;
-  const size_t lead = begin % sysconf(_SC_PAGESIZE);
-  madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + bytes.size(), MADV_DONTNEED);
+  const auto file = std::find_if(ranges_.begin(), ranges_.end(), holds_bytes);
+  if (file == ranges_.end()) return;
+  const size_t lead = begin - std::max(begin / kHugePage * kHugePage, file->begin);
+  const uintptr_t end = std::min(round_up(begin + bytes.size(), kHugePage), file->end);
+  madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + (end - begin), MADV_DONTNEED);
 }
 
 }  // namespace quern::cpu

@@ -44,7 +44,8 @@ class MappedFiles {
  public:
   MappedFiles();
 
-  // Takes these bytes out of the process's resident memory if they are part of such a file.
+  // Takes these bytes out of the process's resident memory if they are part of such a file. A read maps the pages
+  // around it too, so those go with them.
   void release(std::span<const std::byte> bytes) const;
 
  private:

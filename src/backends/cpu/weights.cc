@@ -37,20 +37,37 @@ std::vector<Interleaved> matrices_in_order_of_use(const Plan& plan) {
   return matrices;
 }
 
-// Goes by slices, so that little of the file is resident beside its copy.
-void pack(const Matrix& source, const PackedMatrix& target, const MappedFiles& files, ThreadPool& pool) {
-  constexpr size_t kSliceBytesPerThread = size_t{4} << 20;
-  const auto slice = static_cast<int64_t>(divide_up(kSliceBytesPerThread, target.tile_bytes)) * pool.threads();
-  const int64_t tiles = target.panels() * kPanelTiles;
-  const auto start_of = [&](int64_t tile) { return source.row(std::min(tile * target.tile_rows, source.rows)); };
-  for (int64_t first = 0; first < tiles; first += slice) {
-    const int64_t count = std::min(slice, tiles - first);
-    pool.for_each(count, [&](int64_t tile, int /*thread*/) { target.pack_tile(first + tile); });
-    // A read maps pages on both sides of it, and so brings back some that were released.
-    constexpr size_t kReach = size_t{2} << 20;
-    const std::byte* start = start_of(first);
-    files.release({start - std::min<size_t>(start - source.data, kReach), start_of(first + count)});
+struct Placement {
+  Matrix source;
+  PackedMatrix* target;
+  size_t start;  // in each strip
+};
+
+// One loop over slices of all matrices. So threads work far apart, and two of them seldom clear the same huge page.
+// A slice's part of the file is released at once, so that little of the file is resident beside its copy.
+void pack(std::span<const Placement> placements, size_t bytes, ThreadPool& pool) {
+  struct Slice {
+    const Placement* placement;
+    int64_t first_tile, end_tile;
+  };
+  const size_t slice_bytes = std::clamp<size_t>(bytes / 128 / pool.threads(), 1 << 16, 4 << 20);
+  std::vector<Slice> slices;
+  for (const Placement& placement : placements) {
+    const int64_t tiles = placement.target->panels() * kPanelTiles;
+    const auto step = static_cast<int64_t>(divide_up(slice_bytes, placement.target->tile_bytes));
+    for (int64_t tile = 0; tile < tiles; tile += step)
+      slices.push_back({&placement, tile, std::min(tile + step, tiles)});
   }
+
+  const MappedFiles files;
+  pool.for_each(std::ssize(slices), [&](int64_t index, int /*thread*/) {
+    const Slice& slice = slices[index];
+    const Matrix& source = slice.placement->source;
+    const PackedMatrix& target = *slice.placement->target;
+    for (int64_t tile = slice.first_tile; tile < slice.end_tile; ++tile) target.pack_tile(tile);
+    const auto start_of = [&](int64_t tile) { return source.row(std::min(tile * target.tile_rows, source.rows)); };
+    files.release({start_of(slice.first_tile), start_of(slice.end_tile)});
+  });
 }
 
 }  // namespace
@@ -65,11 +82,6 @@ SourceMatrix source_of(const Matrix& matrix) {
 }
 
 Weights::Weights(const Plan& plan, const Kernels& kernels, size_t room, ThreadPool& pool) {
-  struct Placement {
-    Matrix source;
-    PackedMatrix* target;
-    size_t start;  // in each strip
-  };
   std::vector<Placement> placements;
   size_t strip_bytes = 0;
   for (const Interleaved& sources : matrices_in_order_of_use(plan)) {
@@ -89,13 +101,8 @@ Weights::Weights(const Plan& plan, const Kernels& kernels, size_t room, ThreadPo
   }
 
   const Panel strips = reserve_strips(memory_, strip_bytes);
-  const MappedFiles files;
-  for (const auto& [source, target, start] : placements) {
-    target->first_panel = strips.from(0, start);
-    pack(source, *target, files, pool);
-  }
-  // The same goes for the ends of neighbours in the file.
-  for (const Placement& placement : placements) files.release({placement.source.data, placement.source.bytes()});
+  for (const Placement& placement : placements) placement.target->first_panel = strips.from(0, placement.start);
+  pack(placements, kPanelTiles * strip_bytes, pool);
 }
 
 bool Weights::all_have_places() const {
