@@ -29,24 +29,28 @@ const uint32_t* entries_by_step() {
   return entries.data();
 }
 
-// The entries that the low or the high 16 bits of each of `pairs` name. Below 16 lanes, plain loads beat a gather.
+// An entry for each lane. Below 16 lanes, plain loads beat a gather.
 template <class Lanes>
-HWY_INLINE hn::Vec<Lanes> look_up_entries(Lanes tag, const uint32_t* entries, const uint32_t* pairs, int half) {
+HWY_INLINE hn::Vec<Lanes> look_up_entries(Lanes tag, const uint32_t* entries, const uint16_t* indexes) {
   if constexpr (hn::MaxLanes(Lanes()) == 4) {
+    // Loads are what limits this, so one brings all four indexes. The empty asm keeps the compiler to that plan.
+    uint64_t four = 0;
+    std::memcpy(&four, indexes, sizeof four);
     auto picked = hn::Zero(tag);
     HWY_UNROLL(4)
-    for (int lane = 0; lane < 4; ++lane) {
-      const uint32_t entry = entries[pairs[lane] >> 16 * half & 0xffff];
-      picked = lane == 0 ? hn::Set(tag, entry) : hn::InsertLane(picked, lane, entry);
+    for (int lane = 0; lane < 4; ++lane, four >>= 16) {
+      asm("" : "+r"(four));
+      const uint32_t* entry = entries + (lane == 3 ? four : four & 0xffff);
+      picked = lane == 0 ? hn::ResizeBitCast(tag, hn::LoadU(hn::CappedTag<uint32_t, 1>(), entry))
+                         : hn::InsertLane(picked, lane, *entry);
     }
     return picked;
   } else if constexpr (hn::MaxLanes(Lanes()) == 8) {
     constexpr hn::Half<Lanes> kHalf;
-    return hn::Combine(tag, look_up_entries(kHalf, entries, pairs + 4, half),
-                       look_up_entries(kHalf, entries, pairs, half));
+    return hn::Combine(tag, look_up_entries(kHalf, entries, indexes + 4), look_up_entries(kHalf, entries, indexes));
   } else {
-    const auto indexes = hn::And(hn::ShiftRightSame(hn::Load(tag, pairs), 16 * half), hn::Set(tag, 0xffff));
-    return hn::GatherIndex(tag, entries, hn::BitCast(hn::RebindToSigned<Lanes>(), indexes));
+    const auto wide = hn::PromoteTo(hn::RebindToSigned<Lanes>(), hn::Load(hn::Rebind<uint16_t, Lanes>(), indexes));
+    return hn::GatherIndex(tag, entries, wide);
   }
 }
 
@@ -101,59 +105,74 @@ struct SharedFlags {
   }
 };
 
-template <class Cell, int kRunWeights, class Codebook, class Flags, int kCodeBits, ByteTable kLevels>
+// Thirty-two weights of each row, halfway to their levels. Products can take the rest of the way a step at a time.
+template <int kEntryWeights, int kCodeBits, ByteTable kLevels>
+struct OpenedRun {
+  static_assert(kEntryWeights == 4 || kEntryWeights == 8);
+
+  static constexpr int kWeights = 32;
+  static constexpr int kIndexVectors = kWeights / kEntryWeights / 2;
+  static constexpr ptrdiff_t kBytes = (kIndexVectors + 2) * kVectorBytes;
+  static constexpr bool kIsInCache = true;
+  static constexpr bool kNeedsManyRegisters = kEntryWeights == 4;
+
+  alignas(kVectorBytes) uint16_t indexes[kIndexVectors][2 * kLanes];
+  Words flags;
+  const uint32_t* entries;
+
+  // Neighbouring steps that share entries share their look-up, once this is inlined.
+  static HWY_INLINE Words step(const std::byte* bytes, int index) {
+    static_assert(sizeof(OpenedRun) == kBytes);
+    constexpr int kEntrySteps = kEntryWeights / 4, kTop = kCodeBits - 1;
+    const auto& run = *reinterpret_cast<const OpenedRun*>(bytes);
+    const int entry = index / kEntrySteps, bit = flag_bit(entry * kEntrySteps);
+    const Words on_top =
+        bit <= kTop ? hn::ShiftLeftSame(run.flags, kTop - bit) : hn::ShiftRightSame(run.flags, bit - kTop);
+    const Words codes = hn::OrAnd(look_up_entries(kWords, run.entries, run.indexes[entry / 2] + entry % 2 * kLanes),
+                                  on_top, hn::Set(kWords, (kEntrySteps == 1 ? 0x01010101U : 0x11111111U) << kTop));
+    const Words in_place = index % kEntrySteps == 0 ? codes : hn::ShiftRight<4>(codes);
+    // A byte shuffle on x86 ignores bits 4 to 6, and codes of 3 bits leave bit 7 clear.
+    constexpr bool kNeedsMask = kEntrySteps == 2 && (!HWY_ARCH_X86 || HWY_TARGET == HWY_SSE2 || kCodeBits > 3);
+    return look_up_bytes<kLevels>(kNeedsMask ? hn::And(in_place, hn::Set(kWords, 0x0f0f0f0f)) : in_place);
+  }
+};
+
+template <int kRunWeights, class Codebook, class Flags, int kCodeBits, ByteTable kLevels>
 class CodebookRun {
-  static constexpr int kEntrySteps = Codebook::kEntryWeights / 4;
   static constexpr int kIndexVectors = kRunWeights / Codebook::kEntryWeights / 2;
+  static constexpr Tag<uint16_t> kShorts{};
   using Indexes = BitFields<uint16_t, Codebook::kIndexBits, kIndexVectors>;
 
-  static_assert(Codebook::kEntryWeights == 4 || Codebook::kEntryWeights == 8);
-
  public:
+  using Opened = OpenedRun<Codebook::kEntryWeights, kCodeBits, kLevels>;
   static constexpr int kWeights = kRunWeights;
   static constexpr ptrdiff_t kBytes = Indexes::kBytes + Flags::kBytes;
 
   static HWY_NOINLINE void pack(const TileSource& source, int first, std::byte* packed) {
     Words words[kWeights / 4];
     transpose(source[0].indexes + first / Codebook::kEntryWeights, kIndexVectors, words);
+    // A lane has two indexes of its row. This puts the first of all rows before the second of any.
+    for (Words& pairs : std::span(words, kIndexVectors)) {
+      const auto shorts = hn::BitCast(kShorts, pairs);
+      pairs = hn::BitCast(kWords, hn::ConcatEven(kShorts, hn::BitCast(kShorts, hn::ShiftRight<16>(pairs)), shorts));
+    }
     Indexes::pack(words, packed);
     transpose(source[0].codes + first, kWeights / 4, words);
     Flags::pack(words, packed + Indexes::kBytes);
   }
 
-  static HWY_INLINE void unpack(const std::byte* packed, Words* steps) {
+  static HWY_NOINLINE void open(const std::byte* HWY_RESTRICT packed, Opened* HWY_RESTRICT parts) {
+    prefetch<kBytes>(packed + kPrefetchBytes);
     const uint32_t* entries = entries_by_step<Codebook>();
-    HWY_ALIGN uint32_t indexes[kIndexVectors][kLanes];
-    Words flags[kWeights / 32];
     HWY_UNROLL(32)
     for (int i = 0; i < kIndexVectors; ++i) {
-      hn::Store(Indexes::unpack(packed, i), kWords, indexes[i]);
+      hn::Store(hn::BitCast(kShorts, Indexes::unpack(packed, i)), kShorts,
+                parts[i / Opened::kIndexVectors].indexes[i % Opened::kIndexVectors]);
     }
     HWY_UNROLL(8)
-    for (int i = 0; i < kWeights / 32; ++i) flags[i] = Flags::unpack(packed + Indexes::kBytes, i);
-    HWY_UNROLL(1)
-    for (int part = 0; part < kWeights / 32; ++part) {
-      HWY_UNROLL(8)
-      for (int step = 0; step < 8; step += kEntrySteps) {
-        const int entry = step / kEntrySteps;
-        const Words picked = look_up_entries(kWords, entries, indexes[part * 4 / kEntrySteps + entry / 2], entry % 2);
-        append_levels(picked, flags[part], flag_bit(step), steps);
-      }
-    }
-  }
-
- private:
-  static HWY_INLINE void append_levels(Words entry, Words flags, int bit, Words*& steps) {
-    constexpr int kTop = kCodeBits - 1;
-    const Words on_top = bit <= kTop ? hn::ShiftLeftSame(flags, kTop - bit) : hn::ShiftRightSame(flags, bit - kTop);
-    const Words codes =
-        hn::OrAnd(entry, on_top, hn::Set(kWords, (kEntrySteps == 1 ? 0x01010101U : 0x11111111U) << kTop));
-    if constexpr (kEntrySteps == 1) {
-      append_bytes<Cell>(look_up_bytes<kLevels>(codes), steps);
-    } else {
-      const Words nibbles = hn::Set(kWords, 0x0f0f0f0f);
-      append_bytes<Cell>(look_up_bytes<kLevels>(hn::And(codes, nibbles)), steps);
-      append_bytes<Cell>(look_up_bytes<kLevels>(hn::And(hn::ShiftRight<4>(codes), nibbles)), steps);
+    for (int i = 0; i < kWeights / Opened::kWeights; ++i) {
+      parts[i].flags = Flags::unpack(packed + Indexes::kBytes, i);
+      parts[i].entries = entries;
     }
   }
 };

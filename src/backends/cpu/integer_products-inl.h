@@ -29,6 +29,7 @@ template <class Inputs>
 struct UnpackedRun {
   static constexpr int kWeights = Inputs::kGroup;
   static constexpr ptrdiff_t kBytes = Inputs::kGroupSteps * kVectorBytes;
+  static constexpr bool kIsInCache = true;
 
   static HWY_INLINE Words step(const std::byte* steps, int index) { return load_words(steps + index * kVectorBytes); }
 };
@@ -47,10 +48,8 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
   for (int i = 0; i < kCount; ++i) totals[i] = load_floats(sums.row(i / kTiles) + i % kTiles * kLanes);
   HWY_UNROLL(1)
   for (ptrdiff_t run = 0; run < product.runs; ++run, codes.data += Run::kBytes) {
-    if constexpr (!std::is_same_v<Run, UnpackedRun<Inputs>>) {
-      HWY_UNROLL(4)
-      for (int tile = 0; tile < kTiles; ++tile) prefetch<Run::kBytes>(codes.row(tile) + kPrefetchBytes);
-    }
+    HWY_UNROLL(4)
+    for (int tile = 0; tile < kTiles; ++tile) prefetch_run<Run>(codes.row(tile));
     HWY_UNROLL(2)
     for (int part = 0; part < kRunGroups; ++part, factors += kPanelTiles) {
       const ptrdiff_t group = run * kRunGroups + part;
@@ -82,7 +81,8 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
 
 template <class Run, int kTokens = 3, class Inputs>
 HWY_NOINLINE void multiply_chunk(const ChunkProduct<Inputs>& product, int token = 0) {
-  constexpr int kTiles = kManyRegisters || kTokens == 1 ? kPanelTiles : 2;
+  constexpr int kTiles =
+      kManyRegisters || (kTokens == 1 && !requires { requires Run::kNeedsManyRegisters; }) ? kPanelTiles : 2;
   for (; token + kTokens <= product.tokens; token += kTokens) {
     HWY_UNROLL(1)
     for (int tile = 0; tile < kPanelTiles; tile += kTiles) {
@@ -94,39 +94,41 @@ HWY_NOINLINE void multiply_chunk(const ChunkProduct<Inputs>& product, int token 
   }
 }
 
+// Up to kFewTokens unpack the codes in registers. For more, doing so once into the first-level cache costs less.
+template <class Run, int kFewTokens, class Inputs>
+HWY_INLINE void multiply_runs(ChunkProduct<Inputs> product) {
+  // The baseline of x86 is too rarely used to repay compiling both ways.
+  if constexpr (kUnpacksBySteps<Run> && HWY_TARGET != HWY_SSE2) {
+    if (product.tokens == 1) return multiply_chunk<Run, 1>(product);
+    if constexpr (kFewTokens > 1) {
+      if (product.tokens <= kFewTokens) return multiply_chunk<Run>(product);
+    }
+  }
+  Words unpacked[kPanelTiles][kChunkSteps<Inputs>];
+  unpack_runs<Run>(product.codes, kPanelTiles, product.runs, unpacked);
+  product.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
+  product.runs *= Run::kWeights / Inputs::kGroup;
+  multiply_chunk<UnpackedRun<Inputs>>(product);
+}
+
 template <class Block>
 void multiply_integer_panel(const PanelProduct& product) {
   using Chunk = TileChunk<Block>;
   using Inputs = typename Chunk::Inputs;
-  using Run = typename Chunk::Run;
-  // Past this, unpacking the codes once into the first-level cache costs less than doing so in registers each time.
-  constexpr int kFewTokens = 9;
-  // The baseline of x86 is too rarely used to repay compiling both ways.
-  constexpr bool kInRegisters = kUnpacksBySteps<Run> && HWY_TARGET != HWY_SSE2;
+  constexpr int kFewTokens = kOpensFirst<typename Chunk::Run> ? 1 : 9;
   GroupFactors factors[Inputs::kGroups * kPanelTiles];
-  Words unpacked[kPanelTiles][kChunkSteps<Inputs>];
   const Strided<const std::byte> panel{product.panel.data, product.panel.stride};
 
   clear_sums(product);
   for (int64_t column = 0; column < product.columns; column += kChunkColumns) {
     const Chunk chunk(column, product.columns);
     Chunk::Factors::unpack(panel.from(0, chunk.factors_start), kPanelTiles, chunk.blocks, factors);
-    ChunkProduct<Inputs> part{.codes = panel.from(0, chunk.codes_start),
-                              .factors = factors,
-                              .runs = chunk.runs,
-                              .inputs = reinterpret_cast<const Inputs*>(product.inputs.row(column / kChunkColumns)),
-                              .tokens = product.tokens,
-                              .sums = product.sums};
-    if constexpr (kInRegisters) {
-      if (product.tokens <= kFewTokens) {
-        product.tokens == 1 ? multiply_chunk<Run, 1>(part) : multiply_chunk<Run>(part);
-        continue;
-      }
-    }
-    unpack_runs<Run>(part.codes, kPanelTiles, chunk.runs, unpacked);
-    part.codes = {reinterpret_cast<const std::byte*>(unpacked), sizeof unpacked[0]};
-    part.runs = chunk.columns / Inputs::kGroup;
-    multiply_chunk<UnpackedRun<Inputs>>(part);
+    const auto* inputs = reinterpret_cast<const Inputs*>(product.inputs.row(column / kChunkColumns));
+    open_runs<typename Chunk::Run>(
+        panel.from(0, chunk.codes_start), kPanelTiles, chunk.runs,
+        [&]<class Run>(std::type_identity<Run>, Strided<const std::byte> codes, int runs) HWY_ATTR {
+          multiply_runs<Run, kFewTokens, Inputs>({codes, factors, runs, inputs, product.tokens, product.sums});
+        });
   }
   add_bias(product);
 }

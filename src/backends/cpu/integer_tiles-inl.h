@@ -29,7 +29,8 @@ auto run_of() {
     if constexpr (Block::kClass == CodeClass::kTable) {
       return TableRun<Cell, kWeights, kLevels>();
     } else {
-      return CodebookRun<Cell, Block::kBlockWeights, typename Block::Codebook, FlagsOf<Block>, kBits, kLevels>();
+      static_assert(sizeof(Cell) == 1 && Block::kBlockWeights == kChunkColumns);
+      return CodebookRun<Block::kBlockWeights, typename Block::Codebook, FlagsOf<Block>, kBits, kLevels>();
     }
   }
 }
@@ -38,6 +39,16 @@ template <class Run>
 constexpr bool kUnpacksBySteps = requires {
   &Run::step;
 };
+
+template <class Run>
+constexpr bool kOpensFirst = requires {
+  &Run::open;
+};
+
+template <class Run>
+HWY_INLINE void prefetch_run(const std::byte* run) {
+  if constexpr (!requires { Run::kIsInCache; }) prefetch<Run::kBytes>(run + kPrefetchBytes);
+}
 
 template <class Inputs>
 constexpr int kChunkSteps = kChunkColumns / Inputs::kStepValues;
@@ -51,14 +62,36 @@ HWY_NOINLINE void unpack_runs(Strided<const std::byte> codes, int tiles, int run
     Words* HWY_RESTRICT steps = unpacked[tile];
     HWY_UNROLL(1)
     for (int run = 0; run < runs; ++run, packed += Run::kBytes, steps += kRunSteps) {
-      prefetch<Run::kBytes>(packed + kPrefetchBytes);
+      prefetch_run<Run>(packed);
       if constexpr (kUnpacksBySteps<Run>) {
-        HWY_UNROLL(16)
-        for (int step = 0; step < kRunSteps; ++step) steps[step] = Run::step(packed, step);
+        // Several at a time, or a store would come between steps that share their loads.
+        constexpr int kTogether = std::min(kRunSteps, 8);
+        HWY_UNROLL(4)
+        for (int first = 0; first < kRunSteps; first += kTogether) {
+          Words together[kTogether];
+          HWY_UNROLL(8)
+          for (int i = 0; i < kTogether; ++i) together[i] = Run::step(packed, first + i);
+          HWY_UNROLL(8)
+          for (int i = 0; i < kTogether; ++i) steps[first + i] = together[i];
+        }
       } else {
         Run::unpack(packed, steps);
       }
     }
+  }
+}
+
+// Calls use(type of run, codes, runs) with a chunk's codes in a form that unpack_runs() reads.
+template <class Run, class Use>
+HWY_INLINE void open_runs(Strided<const std::byte> codes, int tiles, int runs, const Use& use) {
+  if constexpr (kOpensFirst<Run>) {
+    using Opened = typename Run::Opened;
+    Opened opened[kPanelTiles][kChunkColumns / Opened::kWeights];
+    for (int tile = 0; tile < tiles; ++tile) Run::open(codes.row(tile), opened[tile]);
+    use(std::type_identity<Opened>(), {reinterpret_cast<const std::byte*>(opened), sizeof opened[0]},
+        kChunkColumns / Opened::kWeights);
+  } else {
+    use(std::type_identity<Run>(), codes, runs);
   }
 }
 
@@ -131,7 +164,9 @@ void read_integer_row(const std::byte* tile, int row, std::span<float> weights) 
   for (int64_t column = 0; column < std::ssize(weights); column += kChunkColumns) {
     const Chunk chunk(column, std::ssize(weights));
     Chunk::Factors::unpack({tile + chunk.factors_start, 0}, 1, chunk.blocks, factors);
-    unpack_runs<typename Chunk::Run>({tile + chunk.codes_start, 0}, 1, chunk.runs, &steps);
+    open_runs<typename Chunk::Run>({tile + chunk.codes_start, 0}, 1, chunk.runs,
+                                   [&]<class Run>(std::type_identity<Run>, Strided<const std::byte> codes, int runs)
+                                       HWY_ATTR { unpack_runs<Run>(codes, 1, runs, &steps); });
     read_lane<Inputs>(factors, steps, row, InputChoice<Block>::kBias, weights.subspan(column, chunk.columns));
   }
 }
