@@ -33,7 +33,7 @@ HEADER = """// Written by scripts/derive_codebooks.py. The ggml authors chose th
 // definitions (MIT licence). Nibble i of an entry is the place of weight i's value among the codebook's values.
 #pragma once
 
-#include "formats/scales.h"
+#include "formats/portable.h"
 
 // clang-format off
 namespace quern {
@@ -56,23 +56,22 @@ def declaration(codebook: Codebook) -> str:
     entries = (places.reshape(decoded.shape) << 4 * np.arange(codebook.entry_weights)).sum(axis=1)
     words = [f"0x{entry:0{codebook.entry_weights}x}," for entry in entries]
     per_line = 112 // len(words[0])
-    lines = "\n".join("      " + "".join(words[i : i + per_line]) for i in range(0, len(words), per_line))
+    lines = "\n".join("    " + "".join(words[i : i + per_line]) for i in range(0, len(words), per_line))
+    entry, table = f"uint{4 * codebook.entry_weights}_t", f"{codebook.format.name.lower()}_entries"
     padded = np.resize(values, 1 << (len(values) - 1).bit_length())
-    return f"""struct {codebook.name}Codebook {{
-  using Entry = uint{4 * codebook.entry_weights}_t;
-  static constexpr int kEntryWeights = {codebook.entry_weights};
-  static constexpr int kIndexBits = {codebook.index_bits};
+    return f"""QUERN_TABLE({entry}, {table},
+{lines.rstrip(",")})
+
+struct {codebook.name}Codebook {{
+  using Entry = {entry};
+  static QUERN_CONSTANT int kEntryWeights = {codebook.entry_weights};
+  static QUERN_CONSTANT int kIndexBits = {codebook.index_bits};
 
   QUERN_PORTABLE static constexpr int value(int place) {{
     constexpr int kValues[] = {{{", ".join(map(str, padded))}}};
     return kValues[place];
   }}
-  QUERN_PORTABLE static const Entry* entries() {{
-    alignas(16) static constexpr Entry kEntries[] = {{
-{lines}
-    }};
-    return kEntries;
-  }}
+  QUERN_PORTABLE static auto entries() {{ return {table}(); }}
 }};
 """
 

@@ -1,8 +1,9 @@
 // The order in which top-k and sampling take values, for the host and the GPU.
 #pragma once
 
+#ifndef __METAL_VERSION__
 #include <cmath>
-#include <cstdint>
+#endif
 
 #include "formats/scales.h"
 
@@ -12,6 +13,9 @@ namespace quern {
 QUERN_PORTABLE uint32_t rank_of(float value) {
 #ifdef __CUDA_ARCH__
   const uint32_t bits = __float_as_uint(value + 0.F);  // a GPU's sums have only one NaN
+#elif defined(__METAL_VERSION__)
+  const uint32_t own = as_type<uint32_t>(value), magnitude = own & 0x7fffffff;  // a sum would lose subnormals
+  const uint32_t bits = magnitude > 0x7f800000 ? 0x7fffffff : magnitude == 0 ? 0 : own;
 #else
   const uint32_t bits = std::isnan(value) ? 0x7fffffff : __builtin_bit_cast(uint32_t, value + 0.F);
 #endif

@@ -4,12 +4,11 @@
 // an input that broadcasts has the full shape, with strides of 0.
 #pragma once
 
+#include "backends/arithmetic.h"
 #include "backends/plan.h"
 #include "quern/operations.h"
 
 namespace quern {
-
-enum class Arithmetic { kAdd, kMultiply, kDivide, kScale, kSilu, kGelu, kGatedSilu, kGatedGelu };
 
 struct ElementwiseCall {
   Arithmetic arithmetic;

@@ -1,4 +1,4 @@
-// What every format header builds on. These headers compile as C++ and as CUDA.
+// What every format header builds on. These headers compile as C++, as CUDA and as Metal (portable.h).
 //
 // A quantized format is a struct with the layout of one block in the file. Weight i of a block, in group
 // g = i / kGroupWeights, is
@@ -11,7 +11,51 @@
 #pragma once
 
 #include "formats/scales.h"
+
+// Names the format whose struct this is in. Ids from 1000 on are Quern's own, and not GGUF's.
+#ifdef __METAL_VERSION__
+#define QUERN_NAME_FORMAT(name, id)
+#else
 #include "quern/format.h"
+
+#define QUERN_NAME_FORMAT(name, id)           \
+  static constexpr Format kFormat{id};        \
+  static constexpr const char* kName = #name; \
+  static constexpr bool kIsInGguf = (id) < 1000;
+#endif
+
+// These two do what a base class would, which Metal doesn't have.
+#define QUERN_FLOAT_FORMAT(name, id)                          \
+  QUERN_NAME_FORMAT(name, id)                                 \
+  static QUERN_CONSTANT CodeClass kClass = CodeClass::kFloat; \
+  static QUERN_CONSTANT int kBlockWeights = 1
+
+// Takes in the members of the struct's `Codes` and `Groups`, and adds defaults. Those are templates, so that the
+// struct's own functions win over them.
+#define QUERN_BLOCK_FORMAT(name, id)                                                 \
+  QUERN_NAME_FORMAT(name, id)                                                        \
+  QUERN_PORTABLE static constexpr int level(int code) { return Codes::level(code); } \
+  template <int = 0>                                                                 \
+  QUERN_PORTABLE static Half offset() {                                              \
+    return {0};                                                                      \
+  }                                                                                  \
+  template <int = 0>                                                                 \
+  QUERN_PORTABLE static int group_scale(int /*group*/) {                             \
+    return 1;                                                                        \
+  }                                                                                  \
+  template <int = 0>                                                                 \
+  QUERN_PORTABLE static int group_offset(int /*group*/) {                            \
+    return 1;                                                                        \
+  }                                                                                  \
+  static QUERN_CONSTANT CodeClass kClass = Codes::kClass;                            \
+  static QUERN_CONSTANT int kCodeBits = Codes::kBits;                                \
+  static QUERN_CONSTANT int kCodeBias = Codes::kBias;                                \
+  static QUERN_CONSTANT float kUnit = Codes::kUnit;                                  \
+  static QUERN_CONSTANT int kBlockWeights = Groups::kBlockWeights;                   \
+  static QUERN_CONSTANT int kGroupWeights = Groups::kGroupWeights;                   \
+  static QUERN_CONSTANT int kGroupScaleBits = Groups::kScaleBits;                    \
+  static QUERN_CONSTANT int kGroupScaleBias = Groups::kScaleBias;                    \
+  static QUERN_CONSTANT int kGroupScaleStep = Groups::kScaleStep
 
 namespace quern {
 
@@ -24,50 +68,29 @@ enum class CodeClass {
   kCodebook,  // the same of kCodeBits, put together from a flag and a codebook's entry
 };
 
-struct FloatFormat {
-  static constexpr CodeClass kClass = CodeClass::kFloat;
-  static constexpr bool kIsInGguf = true;
-  static constexpr int kBlockWeights = 1;
-};
-
-// Defaults for a format whose block is a single group of 32 with a scale and no offset.
-struct IntegerFormat {
-  static constexpr CodeClass kClass = CodeClass::kInteger;
-  static constexpr bool kIsInGguf = true;
-  static constexpr int kBlockWeights = 32;
-  static constexpr int kGroupWeights = 32;
-  static constexpr int kCodeBias = 0;  // a power of two, or 0
-  static constexpr float kUnit = 1;    // a power of two
-  static constexpr bool kHasOffset = false;
-  // (group_scale(g) + kGroupScaleBias) / kGroupScaleStep and group_offset(g) are unsigned numbers of this many bits.
-  static constexpr int kGroupScaleBits = 0;
-  static constexpr int kGroupScaleBias = 0;
-  static constexpr int kGroupScaleStep = 1;
+// A format's `Codes`. Other kinds have the same members.
+template <int kWidth, int kZero = 0, CodeClass kKind = CodeClass::kInteger>
+struct IntegerCodes {
+  static QUERN_CONSTANT CodeClass kClass = kKind;
+  static QUERN_CONSTANT int kBits = kWidth;
+  static QUERN_CONSTANT int kBias = kZero;  // a power of two, or 0
+  static QUERN_CONSTANT float kUnit = 1;    // a power of two
 
   QUERN_PORTABLE static constexpr int level(int code) { return code; }
-  QUERN_PORTABLE static Half offset() { return {0}; }
-  QUERN_PORTABLE static int group_scale(int /*group*/) { return 1; }
-  QUERN_PORTABLE static int group_offset(int /*group*/) { return 1; }
 };
 
-// Instead of code(i), such a format has index(e), which picks the entry of Codebook::entries() for the e-th run of
-// Codebook::kEntryWeights, and flag(i). An entry has a nibble for each weight, with all but the top bit of its code.
-struct CodebookFormat : IntegerFormat {
-  static constexpr CodeClass kClass = CodeClass::kCodebook;
-  static constexpr int kBlockWeights = 256;
-  static constexpr int kGroupScaleBias = -1;
-  static constexpr int kGroupScaleStep = 2;
-  static constexpr int kFlagWeights = 1;        // how many neighbours share a flag
-  static constexpr bool kHasEvenFlags = false;  // an even number of each eight are set, so seven tell all
-};
-
-// A codebook of magnitudes, whose flags are signs.
-template <class Entries, int kBits, int kBias>
-struct SignedCodebookFormat : CodebookFormat {
-  using Codebook = Entries;
-  static constexpr int kCodeBits = kBits;
-  static constexpr int kCodeBias = kBias;
-  static constexpr int kGroupScaleBits = 4;
+// Codes from a codebook of magnitudes, whose flags are signs.
+//
+// Instead of code(i), a format with a codebook has index(e), which picks the entry of Codebook::entries() for the e-th
+// run of Codebook::kEntryWeights, and flag(i). An entry has a nibble for each weight, with all but the top bit of its
+// code. kFlagWeights neighbours share a flag. With kHasEvenFlags, an even number of each eight are set, so seven tell
+// all.
+template <class Codebook, int kWidth, int kZero, int kUnitsInOne>
+struct SignedCodes {
+  static QUERN_CONSTANT CodeClass kClass = CodeClass::kCodebook;
+  static QUERN_CONSTANT int kBits = kWidth;
+  static QUERN_CONSTANT int kBias = kZero;
+  static QUERN_CONSTANT float kUnit = 1.0F / kUnitsInOne;
 
   QUERN_PORTABLE static constexpr int level(int code) {
     constexpr int kSign = 1 << (kBits - 1);
@@ -75,23 +98,37 @@ struct SignedCodebookFormat : CodebookFormat {
   }
 };
 
-template <class Block>
-constexpr bool kHasLevelTable = Block::kClass == CodeClass::kTable || Block::kClass == CodeClass::kCodebook;
-
-template <class Block>
-constexpr int kLevelBits = kHasLevelTable<Block> ? 8 : Block::kCodeBits;
-
-template <class Block>
-constexpr bool kHasFloatGroupScales = requires(Block block) {
-  block.scale(0);
+// A format's `Groups`. Both (group_scale(g) + kBias) / kStep and group_offset(g) are unsigned numbers of kBits.
+template <int kBlock, int kGroup = kBlock, int kBits = 0, int kBias = 0, int kStep = 1>
+struct BlockOf {
+  static QUERN_CONSTANT int kBlockWeights = kBlock;
+  static QUERN_CONSTANT int kGroupWeights = kGroup;
+  static QUERN_CONSTANT int kScaleBits = kBits;
+  static QUERN_CONSTANT int kScaleBias = kBias;
+  static QUERN_CONSTANT int kScaleStep = kStep;
 };
+
+// Groups whose scales are odd numbers.
+template <int kGroup, int kBits>
+using OddGroupsOf = BlockOf<256, kGroup, kBits, -1, 2>;
+
+template <class Block>
+QUERN_CONSTANT bool kHasLevelTable = Block::kClass == CodeClass::kTable || Block::kClass == CodeClass::kCodebook;
+
+template <class Block>
+QUERN_CONSTANT int kLevelBits = kHasLevelTable<Block> ? 8 : Block::kCodeBits;
+
+template <class Block, class = void>
+QUERN_CONSTANT bool kHasFloatGroupScales = false;
+template <class Block>
+QUERN_CONSTANT bool kHasFloatGroupScales<Block, decltype(void(Block{}.scale(0)))> = true;
 
 // How many weights share a float scale.
 template <class Block>
-constexpr int kScaleWeights = kHasFloatGroupScales<Block> ? Block::kGroupWeights : Block::kBlockWeights;
+QUERN_CONSTANT int kScaleWeights = kHasFloatGroupScales<Block> ? Block::kGroupWeights : Block::kBlockWeights;
 
 template <class Block>
-QUERN_PORTABLE auto scale_of(const Block& block, int group) {
+QUERN_PORTABLE auto scale_of(const QUERN_THREAD Block& block, int group) {
   if constexpr (kHasFloatGroupScales<Block>) {
     return block.scale(group);
   } else {
@@ -105,12 +142,12 @@ using ScaleOf = decltype(scale_of(Block{}, 0));
 
 // The unsigned number of kGroupScaleBits that stands for a group's scale.
 template <class Block>
-QUERN_PORTABLE int group_scale_field(const Block& block, int group) {
+QUERN_PORTABLE int group_scale_field(const QUERN_THREAD Block& block, int group) {
   return (block.group_scale(group) + Block::kGroupScaleBias) / Block::kGroupScaleStep;
 }
 
 template <class Block>
-QUERN_PORTABLE int code_of(const Block& block, int i) {
+QUERN_PORTABLE int code_of(const QUERN_THREAD Block& block, int i) {
   if constexpr (Block::kClass == CodeClass::kCodebook) {
     constexpr int kEntryWeights = Block::Codebook::kEntryWeights;
     const uint32_t entry = Block::Codebook::entries()[block.index(i / kEntryWeights)];
@@ -148,7 +185,7 @@ struct GroupScaling {
   float scale, offset;
 
   GroupScaling() = default;
-  QUERN_PORTABLE GroupScaling(const Block& block, int group)
+  QUERN_PORTABLE GroupScaling(const QUERN_THREAD Block& block, int group)
       : scale(scale_of(block, group).value() * Block::kUnit * static_cast<float>(block.group_scale(group))),
         offset(block.offset().value() * static_cast<float>(block.group_offset(group))) {}
 
@@ -157,6 +194,8 @@ struct GroupScaling {
     if constexpr (!Block::kHasOffset) return scale * level;
 #ifdef __CUDA_ARCH__
     return __fmul_rn(scale, level) + offset;  // a fused multiply-add would round differently
+#elif defined(__METAL_VERSION__)
+    return metal::fma(scale, level, 0.0F) + offset;
 #else
     return scale * level + offset;
 #endif
@@ -164,7 +203,7 @@ struct GroupScaling {
 };
 
 template <class Block>
-QUERN_PORTABLE float weight_of(const Block& block, int i) {
+QUERN_PORTABLE float weight_of(const QUERN_THREAD Block& block, int i) {
   if constexpr (Block::kClass == CodeClass::kFloat) {
     return block.value();
   } else {

@@ -36,6 +36,8 @@ struct TritPlanes {
 QUERN_PORTABLE int even_sign(uint32_t seven, int i) {
 #ifdef __CUDA_ARCH__
   const uint32_t count = __popc(seven);
+#elif defined(__METAL_VERSION__)
+  const uint32_t count = metal::popcount(seven);
 #else
   const uint32_t count = __builtin_parity(seven);
 #endif

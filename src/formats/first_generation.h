@@ -5,58 +5,61 @@
 
 namespace quern {
 
-template <int kWeights>
-struct FirstGenerationFormat : IntegerFormat {
-  static constexpr bool kIsInGguf = false;
-  static constexpr int kCodeBits = 4;
-  static constexpr int kBlockWeights = kWeights;
-  static constexpr int kGroupWeights = kWeights;
-};
+struct Q4_0_V1 {
+  using Codes = IntegerCodes</*bits=*/4, /*bias=*/8>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q4_0_V1, 1002);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
-template <class Scale, int kWeights>
-struct CentredNibbles : FirstGenerationFormat<kWeights> {
-  static constexpr int kCodeBias = 8;
+  Single d;
+  PackedFields<4, 16> codes;
 
-  Scale d;
-  PackedFields<4, kWeights / 2> codes;
-
-  [[nodiscard]] QUERN_PORTABLE Scale scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE Single scale() const { return d; }
   [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }
-};
-
-template <class Scale, int kWeights>
-struct OffsetNibbles : FirstGenerationFormat<kWeights> {
-  static constexpr bool kHasOffset = true;
-
-  Scale d, m;
-  PackedFields<4, kWeights / 2> codes;
-
-  [[nodiscard]] QUERN_PORTABLE Scale scale() const { return d; }
-  [[nodiscard]] QUERN_PORTABLE Scale offset() const { return m; }
-  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }
-};
-
-struct Q4_0_V1 : CentredNibbles<Single, 32> {
-  static constexpr Format kFormat{1002};
-  static constexpr const char* kName = "Q4_0_V1";
 };
 static_assert(sizeof(Q4_0_V1) == 20);
 
-struct Q4_1_V1 : OffsetNibbles<Single, 32> {
-  static constexpr Format kFormat{1003};
-  static constexpr const char* kName = "Q4_1_V1";
+struct Q4_1_V1 {
+  using Codes = IntegerCodes</*bits=*/4>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q4_1_V1, 1003);
+  static QUERN_CONSTANT bool kHasOffset = true;
+
+  Single d, m;
+  PackedFields<4, 16> codes;
+
+  [[nodiscard]] QUERN_PORTABLE Single scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE Single offset() const { return m; }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }
 };
 static_assert(sizeof(Q4_1_V1) == 24);
 
-struct Q4_2 : CentredNibbles<Half, 16> {
-  static constexpr Format kFormat{1004};
-  static constexpr const char* kName = "Q4_2";
+struct Q4_2 {
+  using Codes = IntegerCodes</*bits=*/4, /*bias=*/8>;
+  using Groups = BlockOf<16>;
+  QUERN_BLOCK_FORMAT(Q4_2, 1004);
+  static QUERN_CONSTANT bool kHasOffset = false;
+
+  Half d;
+  PackedFields<4, 8> codes;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }
 };
 static_assert(sizeof(Q4_2) == 10);
 
-struct Q4_3 : OffsetNibbles<Half, 16> {
-  static constexpr Format kFormat{1005};
-  static constexpr const char* kName = "Q4_3";
+struct Q4_3 {
+  using Codes = IntegerCodes</*bits=*/4>;
+  using Groups = BlockOf<16>;
+  QUERN_BLOCK_FORMAT(Q4_3, 1005);
+  static QUERN_CONSTANT bool kHasOffset = true;
+
+  Half d, m;
+  PackedFields<4, 8> codes;
+
+  [[nodiscard]] QUERN_PORTABLE Half scale() const { return d; }
+  [[nodiscard]] QUERN_PORTABLE Half offset() const { return m; }
+  [[nodiscard]] QUERN_PORTABLE int code(int i) const { return codes[i]; }
 };
 static_assert(sizeof(Q4_3) == 12);
 

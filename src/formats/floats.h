@@ -1,14 +1,13 @@
 #pragma once
 
 #include "formats/block.h"
-#include "quern/tensor.h"
+#include "quern/data_type.h"
 
 namespace quern {
 
-struct F32 : FloatFormat {
-  static constexpr Format kFormat{0};
-  static constexpr const char* kName = "F32";
-  static constexpr DataType kType = DataType::kF32;
+struct F32 {
+  QUERN_FLOAT_FORMAT(F32, 0);
+  static QUERN_CONSTANT DataType kType = DataType::kF32;
 
   float weight;
 
@@ -16,10 +15,9 @@ struct F32 : FloatFormat {
 };
 static_assert(sizeof(F32) == 4);
 
-struct F16 : FloatFormat {
-  static constexpr Format kFormat{1};
-  static constexpr const char* kName = "F16";
-  static constexpr DataType kType = DataType::kF16;
+struct F16 {
+  QUERN_FLOAT_FORMAT(F16, 1);
+  static QUERN_CONSTANT DataType kType = DataType::kF16;
 
   Half weight;
 
@@ -27,10 +25,9 @@ struct F16 : FloatFormat {
 };
 static_assert(sizeof(F16) == 2);
 
-struct BF16 : FloatFormat {
-  static constexpr Format kFormat{30};
-  static constexpr const char* kName = "BF16";
-  static constexpr DataType kType = DataType::kBF16;
+struct BF16 {
+  QUERN_FLOAT_FORMAT(BF16, 30);
+  static QUERN_CONSTANT DataType kType = DataType::kBF16;
 
   uint16_t high_bits;
 

@@ -1,11 +1,15 @@
 // The list of formats, and the way from a run-time Format to its struct.
 #pragma once
 
+#ifndef __METAL_VERSION__
 #include <cstddef>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
+
+#include "quern/tensor.h"
+#endif
 
 #include "formats/first_generation.h"
 #include "formats/floats.h"
@@ -40,6 +44,7 @@ using AllFormats =
                IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, Q4_0_V1, Q4_1_V1, Q4_2, Q4_3>;
 #endif
 
+#ifndef __METAL_VERSION__
 std::optional<FormatInfo> find_format(uint32_t gguf_type);
 
 // Calls visit(std::type_identity<Block>{}) with the format's struct. Throws if there is none.
@@ -53,5 +58,6 @@ void visit_format(Format format, Visitor&& visit) {
 
 // Decodes whole blocks, enough to fill `weights`. `blocks` is aligned as the format's struct is.
 void dequantize(Format format, const std::byte* blocks, std::span<float> weights);
+#endif
 
 }  // namespace quern

@@ -5,22 +5,25 @@
 
 namespace quern {
 
-struct Float4Format : IntegerFormat {
-  static constexpr CodeClass kClass = CodeClass::kTable;
-  static constexpr int kCodeBits = 4;
-  static constexpr int kCodeBias = 16;
+struct Float4Codes {
+  static QUERN_CONSTANT CodeClass kClass = CodeClass::kTable;
+  static QUERN_CONSTANT int kBits = 4;
+  static QUERN_CONSTANT int kBias = 16;
+  static QUERN_CONSTANT float kUnit = 1;
 
   // Twice the value of a sign bit, two bits of exponent and one of mantissa.
   QUERN_PORTABLE static constexpr int level(int code) {
     const int exponent = code >> 1 & 3, mantissa = code & 1;
     const int magnitude = exponent == 0 ? mantissa : (2 + mantissa) << (exponent - 1);
-    return kCodeBias + (code < 8 ? magnitude : -magnitude);
+    return kBias + (code < 8 ? magnitude : -magnitude);
   }
 };
 
-struct MXFP4 : Float4Format {
-  static constexpr Format kFormat{39};
-  static constexpr const char* kName = "MXFP4";
+struct MXFP4 {
+  using Codes = Float4Codes;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(MXFP4, 39);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   HalvedE8M0 d;
   BitPlanes<4, 16> codes;
@@ -30,11 +33,11 @@ struct MXFP4 : Float4Format {
 };
 static_assert(sizeof(MXFP4) == 17);
 
-struct NVFP4 : Float4Format {
-  static constexpr Format kFormat{40};
-  static constexpr const char* kName = "NVFP4";
-  static constexpr int kBlockWeights = 64;
-  static constexpr int kGroupWeights = 16;
+struct NVFP4 {
+  using Codes = Float4Codes;
+  using Groups = BlockOf<64, /*group=*/16>;
+  QUERN_BLOCK_FORMAT(NVFP4, 40);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   HalvedE4M3 scales[4];
   BitPlanes<4, 8> codes[4];

@@ -6,22 +6,25 @@
 
 namespace quern {
 
-struct ShiftedTernaryFormat : CodebookFormat {
-  using Codebook = Iq1Codebook;
-  static constexpr int kCodeBits = 3;
-  static constexpr int kCodeBias = 16;
-  static constexpr float kUnit = 0.125F;
-  static constexpr int kGroupScaleBits = 3;
+struct ShiftedTernaryCodes {
+  static QUERN_CONSTANT CodeClass kClass = CodeClass::kCodebook;
+  static QUERN_CONSTANT int kBits = 3;
+  static QUERN_CONSTANT int kBias = 16;
+  static QUERN_CONSTANT float kUnit = 0.125F;
 
   QUERN_PORTABLE static constexpr int level(int code) {
-    return kCodeBias + 8 * Codebook::value(code % 4) + (code < 4 ? 1 : -1);
+    return kBias + 8 * Iq1Codebook::value(code % 4) + (code < 4 ? 1 : -1);
   }
 };
 
-struct IQ1_S : ShiftedTernaryFormat {
-  static constexpr Format kFormat{19};
-  static constexpr const char* kName = "IQ1_S";
-  static constexpr int kFlagWeights = 32;
+struct IQ1_S {
+  using Codebook = Iq1Codebook;
+  using Codes = ShiftedTernaryCodes;
+  using Groups = OddGroupsOf<32, /*scale bits=*/3>;
+  QUERN_BLOCK_FORMAT(IQ1_S, 19);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 32;
+  static QUERN_CONSTANT bool kHasEvenFlags = false;
 
   Half d;
   uint8_t low[32];
@@ -34,11 +37,14 @@ struct IQ1_S : ShiftedTernaryFormat {
 };
 static_assert(sizeof(IQ1_S) == 50);
 
-struct IQ1_M : ShiftedTernaryFormat {
-  static constexpr Format kFormat{29};
-  static constexpr const char* kName = "IQ1_M";
-  static constexpr int kGroupWeights = 16;
-  static constexpr int kFlagWeights = 8;
+struct IQ1_M {
+  using Codebook = Iq1Codebook;
+  using Codes = ShiftedTernaryCodes;
+  using Groups = OddGroupsOf<16, /*scale bits=*/3>;
+  QUERN_BLOCK_FORMAT(IQ1_M, 29);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 8;
+  static QUERN_CONSTANT bool kHasEvenFlags = false;
 
   uint8_t low[32];
   PackedFields<4, 16> high;  // 3 bits of an index, and its flag

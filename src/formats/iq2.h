@@ -6,15 +6,17 @@
 
 namespace quern {
 
-template <class Entries>
-struct ThreeMagnitudesFormat : SignedCodebookFormat<Entries, 3, 64> {
-  static constexpr float kUnit = 0.125F;
-};
+template <class Codebook>
+using ThreeMagnitudes = SignedCodes<Codebook, /*bits=*/3, /*bias=*/64, /*units in one=*/8>;
 
-struct IQ2_XXS : ThreeMagnitudesFormat<Iq2XxsCodebook> {
-  static constexpr Format kFormat{16};
-  static constexpr const char* kName = "IQ2_XXS";
-  static constexpr bool kHasEvenFlags = true;
+struct IQ2_XXS {
+  using Codebook = Iq2XxsCodebook;
+  using Codes = ThreeMagnitudes<Codebook>;
+  using Groups = OddGroupsOf<32, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(IQ2_XXS, 16);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 1;
+  static QUERN_CONSTANT bool kHasEvenFlags = true;
 
   Half d;
   struct {
@@ -29,11 +31,14 @@ struct IQ2_XXS : ThreeMagnitudesFormat<Iq2XxsCodebook> {
 };
 static_assert(sizeof(IQ2_XXS) == 66);
 
-struct IQ2_XS : ThreeMagnitudesFormat<Iq2XsCodebook> {
-  static constexpr Format kFormat{17};
-  static constexpr const char* kName = "IQ2_XS";
-  static constexpr int kGroupWeights = 16;
-  static constexpr bool kHasEvenFlags = true;
+struct IQ2_XS {
+  using Codebook = Iq2XsCodebook;
+  using Codes = ThreeMagnitudes<Codebook>;
+  using Groups = OddGroupsOf<16, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(IQ2_XS, 17);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 1;
+  static QUERN_CONSTANT bool kHasEvenFlags = true;
 
   Half d;
   uint16_t runs[32];  // the index, then seven signs
@@ -46,10 +51,14 @@ struct IQ2_XS : ThreeMagnitudesFormat<Iq2XsCodebook> {
 };
 static_assert(sizeof(IQ2_XS) == 74);
 
-struct IQ2_S : ThreeMagnitudesFormat<Iq2SCodebook> {
-  static constexpr Format kFormat{22};
-  static constexpr const char* kName = "IQ2_S";
-  static constexpr int kGroupWeights = 16;
+struct IQ2_S {
+  using Codebook = Iq2SCodebook;
+  using Codes = ThreeMagnitudes<Codebook>;
+  using Groups = OddGroupsOf<16, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(IQ2_S, 22);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 1;
+  static QUERN_CONSTANT bool kHasEvenFlags = false;
 
   Half d;
   uint8_t low[32];

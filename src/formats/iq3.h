@@ -6,11 +6,14 @@
 
 namespace quern {
 
-struct IQ3_XXS : SignedCodebookFormat<Iq3XxsCodebook, 4, 64> {
-  static constexpr Format kFormat{18};
-  static constexpr const char* kName = "IQ3_XXS";
-  static constexpr float kUnit = 0.25F;
-  static constexpr bool kHasEvenFlags = true;
+struct IQ3_XXS {
+  using Codebook = Iq3XxsCodebook;
+  using Codes = SignedCodes<Codebook, /*bits=*/4, /*bias=*/64, /*units in one=*/4>;
+  using Groups = OddGroupsOf<32, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(IQ3_XXS, 18);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 1;
+  static QUERN_CONSTANT bool kHasEvenFlags = true;
 
   Half d;
   uint8_t indexes[64];
@@ -23,9 +26,14 @@ struct IQ3_XXS : SignedCodebookFormat<Iq3XxsCodebook, 4, 64> {
 };
 static_assert(sizeof(IQ3_XXS) == 98);
 
-struct IQ3_S : SignedCodebookFormat<Iq3SCodebook, 4, 16> {
-  static constexpr Format kFormat{21};
-  static constexpr const char* kName = "IQ3_S";
+struct IQ3_S {
+  using Codebook = Iq3SCodebook;
+  using Codes = SignedCodes<Codebook, /*bits=*/4, /*bias=*/16, /*units in one=*/1>;
+  using Groups = OddGroupsOf<32, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(IQ3_S, 21);
+  static QUERN_CONSTANT bool kHasOffset = false;
+  static QUERN_CONSTANT int kFlagWeights = 1;
+  static QUERN_CONSTANT bool kHasEvenFlags = false;
 
   Half d;
   uint8_t low[64];

@@ -5,21 +5,24 @@
 
 namespace quern {
 
-struct NonLinearFormat : IntegerFormat {
-  static constexpr CodeClass kClass = CodeClass::kTable;
-  static constexpr int kCodeBits = 4;
-  static constexpr int kCodeBias = 128;
+struct NonLinearCodes {
+  static QUERN_CONSTANT CodeClass kClass = CodeClass::kTable;
+  static QUERN_CONSTANT int kBits = 4;
+  static QUERN_CONSTANT int kBias = 128;
+  static QUERN_CONSTANT float kUnit = 1;
 
   // The ggml authors chose these values, as part of the format's definition.
   QUERN_PORTABLE static constexpr int level(int code) {
     constexpr int8_t kValues[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return kValues[code] + kCodeBias;
+    return kValues[code] + kBias;
   }
 };
 
-struct IQ4_NL : NonLinearFormat {
-  static constexpr Format kFormat{20};
-  static constexpr const char* kName = "IQ4_NL";
+struct IQ4_NL {
+  using Codes = NonLinearCodes;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(IQ4_NL, 20);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   Half d;
   BitPlanes<4, 16> codes;
@@ -29,12 +32,11 @@ struct IQ4_NL : NonLinearFormat {
 };
 static_assert(sizeof(IQ4_NL) == 18);
 
-struct IQ4_XS : NonLinearFormat {
-  static constexpr Format kFormat{23};
-  static constexpr const char* kName = "IQ4_XS";
-  static constexpr int kBlockWeights = 256;
-  static constexpr int kGroupScaleBits = 6;
-  static constexpr int kGroupScaleBias = 32;
+struct IQ4_XS {
+  using Codes = NonLinearCodes;
+  using Groups = BlockOf<256, /*group=*/32, /*scale bits=*/6, /*bias=*/32>;
+  QUERN_BLOCK_FORMAT(IQ4_XS, 23);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   Half d;
   PackedFields<2, 2> high_scales;

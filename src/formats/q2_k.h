@@ -4,14 +4,11 @@
 
 namespace quern {
 
-struct Q2_K : IntegerFormat {
-  static constexpr Format kFormat{10};
-  static constexpr const char* kName = "Q2_K";
-  static constexpr int kCodeBits = 2;
-  static constexpr int kBlockWeights = 256;
-  static constexpr int kGroupWeights = 16;
-  static constexpr bool kHasOffset = true;
-  static constexpr int kGroupScaleBits = 4;
+struct Q2_K {
+  using Codes = IntegerCodes</*bits=*/2>;
+  using Groups = BlockOf<256, /*group=*/16, /*scale bits=*/4>;
+  QUERN_BLOCK_FORMAT(Q2_K, 10);
+  static QUERN_CONSTANT bool kHasOffset = true;
 
   uint8_t groups[16];  // the scale in the low nibble, the minimum in the high one
   BitPlanes<2, 32> codes[2];

@@ -4,15 +4,11 @@
 
 namespace quern {
 
-struct Q3_K : IntegerFormat {
-  static constexpr Format kFormat{11};
-  static constexpr const char* kName = "Q3_K";
-  static constexpr int kCodeBits = 3;
-  static constexpr int kCodeBias = 4;
-  static constexpr int kBlockWeights = 256;
-  static constexpr int kGroupWeights = 16;
-  static constexpr int kGroupScaleBits = 6;
-  static constexpr int kGroupScaleBias = 32;
+struct Q3_K {
+  using Codes = IntegerCodes</*bits=*/3, /*bias=*/4>;
+  using Groups = BlockOf<256, /*group=*/16, /*scale bits=*/6, /*bias=*/32>;
+  QUERN_BLOCK_FORMAT(Q3_K, 11);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   BitPlanes<1, 32> high;
   BitPlanes<2, 32> low[2];

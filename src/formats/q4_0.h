@@ -4,11 +4,11 @@
 
 namespace quern {
 
-struct Q4_0 : IntegerFormat {
-  static constexpr Format kFormat{2};
-  static constexpr const char* kName = "Q4_0";
-  static constexpr int kCodeBits = 4;
-  static constexpr int kCodeBias = 8;
+struct Q4_0 {
+  using Codes = IntegerCodes</*bits=*/4, /*bias=*/8>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q4_0, 2);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   Half d;
   BitPlanes<4, 16> codes;

@@ -4,11 +4,11 @@
 
 namespace quern {
 
-struct Q4_1 : IntegerFormat {
-  static constexpr Format kFormat{3};
-  static constexpr const char* kName = "Q4_1";
-  static constexpr int kCodeBits = 4;
-  static constexpr bool kHasOffset = true;
+struct Q4_1 {
+  using Codes = IntegerCodes</*bits=*/4>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q4_1, 3);
+  static QUERN_CONSTANT bool kHasOffset = true;
 
   Half d, m;
   BitPlanes<4, 16> codes;

@@ -4,13 +4,11 @@
 
 namespace quern {
 
-struct Q4_K : IntegerFormat {
-  static constexpr Format kFormat{12};
-  static constexpr const char* kName = "Q4_K";
-  static constexpr int kCodeBits = 4;
-  static constexpr int kBlockWeights = 256;
-  static constexpr bool kHasOffset = true;
-  static constexpr int kGroupScaleBits = 6;
+struct Q4_K {
+  using Codes = IntegerCodes</*bits=*/4>;
+  using Groups = BlockOf<256, /*group=*/32, /*scale bits=*/6>;
+  QUERN_BLOCK_FORMAT(Q4_K, 12);
+  static QUERN_CONSTANT bool kHasOffset = true;
 
   Half d, dmin;
   ScalesAndMinimums groups;

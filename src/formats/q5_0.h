@@ -4,11 +4,11 @@
 
 namespace quern {
 
-struct Q5_0 : IntegerFormat {
-  static constexpr Format kFormat{6};
-  static constexpr const char* kName = "Q5_0";
-  static constexpr int kCodeBits = 5;
-  static constexpr int kCodeBias = 16;
+struct Q5_0 {
+  using Codes = IntegerCodes</*bits=*/5, /*bias=*/16>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q5_0, 6);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   Half d;
   PackedFields<1, 4> high;

@@ -4,11 +4,11 @@
 
 namespace quern {
 
-struct Q5_1 : IntegerFormat {
-  static constexpr Format kFormat{7};
-  static constexpr const char* kName = "Q5_1";
-  static constexpr int kCodeBits = 5;
-  static constexpr bool kHasOffset = true;
+struct Q5_1 {
+  using Codes = IntegerCodes</*bits=*/5>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q5_1, 7);
+  static QUERN_CONSTANT bool kHasOffset = true;
 
   Half d, m;
   PackedFields<1, 4> high;

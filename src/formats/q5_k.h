@@ -4,13 +4,11 @@
 
 namespace quern {
 
-struct Q5_K : IntegerFormat {
-  static constexpr Format kFormat{13};
-  static constexpr const char* kName = "Q5_K";
-  static constexpr int kCodeBits = 5;
-  static constexpr int kBlockWeights = 256;
-  static constexpr bool kHasOffset = true;
-  static constexpr int kGroupScaleBits = 6;
+struct Q5_K {
+  using Codes = IntegerCodes</*bits=*/5>;
+  using Groups = BlockOf<256, /*group=*/32, /*scale bits=*/6>;
+  QUERN_BLOCK_FORMAT(Q5_K, 13);
+  static QUERN_CONSTANT bool kHasOffset = true;
 
   Half d, dmin;
   ScalesAndMinimums groups;

@@ -4,15 +4,11 @@
 
 namespace quern {
 
-struct Q6_K : IntegerFormat {
-  static constexpr Format kFormat{14};
-  static constexpr const char* kName = "Q6_K";
-  static constexpr int kCodeBits = 6;
-  static constexpr int kCodeBias = 32;
-  static constexpr int kBlockWeights = 256;
-  static constexpr int kGroupWeights = 16;
-  static constexpr int kGroupScaleBits = 8;
-  static constexpr int kGroupScaleBias = 128;
+struct Q6_K {
+  using Codes = IntegerCodes</*bits=*/6, /*bias=*/32>;
+  using Groups = BlockOf<256, /*group=*/16, /*scale bits=*/8, /*bias=*/128>;
+  QUERN_BLOCK_FORMAT(Q6_K, 14);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   BitPlanes<4, 64> low[2];
   BitPlanes<2, 32> high[2];

@@ -4,11 +4,11 @@
 
 namespace quern {
 
-struct Q8_0 : IntegerFormat {
-  static constexpr Format kFormat{8};
-  static constexpr const char* kName = "Q8_0";
-  static constexpr int kCodeBits = 8;
-  static constexpr int kCodeBias = 128;
+struct Q8_0 {
+  using Codes = IntegerCodes</*bits=*/8, /*bias=*/128>;
+  using Groups = BlockOf<32>;
+  QUERN_BLOCK_FORMAT(Q8_0, 8);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   Half d;
   int8_t values[32];

@@ -1,20 +1,18 @@
 // The number types in which blocks store their scales. A float holds each of them exactly.
 #pragma once
 
-#include <cstdint>
-
-#ifdef __CUDACC__
-#define QUERN_PORTABLE __host__ __device__ inline
-#else
-#define QUERN_PORTABLE inline
-#endif
+#include "formats/portable.h"
 
 namespace quern {
 
 QUERN_PORTABLE float float_from_bits(uint32_t bits) {
+#ifdef __METAL_VERSION__
+  return as_type<float>(bits);
+#else
   float value = 0;
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
+#endif
 }
 
 // IEEE binary32.
@@ -33,6 +31,8 @@ struct Half {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
     return wide;
+#elif defined(__METAL_VERSION__)
+    return float(as_type<half>(bits));
 #else
     const uint32_t sign = (bits & 0x8000U) << 16;
     const uint32_t magnitude = bits & 0x7fffU;

@@ -4,13 +4,11 @@
 
 namespace quern {
 
-struct TQ1_0 : IntegerFormat {
-  static constexpr Format kFormat{34};
-  static constexpr const char* kName = "TQ1_0";
-  static constexpr CodeClass kClass = CodeClass::kTernary;
-  static constexpr int kCodeBits = 2;
-  static constexpr int kCodeBias = 1;
-  static constexpr int kBlockWeights = 256;
+struct TQ1_0 {
+  using Codes = IntegerCodes</*bits=*/2, /*bias=*/1, CodeClass::kTernary>;
+  using Groups = BlockOf<256, /*group=*/32>;
+  QUERN_BLOCK_FORMAT(TQ1_0, 34);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   TritPlanes<32> first;
   TritPlanes<16> second;

@@ -4,12 +4,11 @@
 
 namespace quern {
 
-struct TQ2_0 : IntegerFormat {
-  static constexpr Format kFormat{35};
-  static constexpr const char* kName = "TQ2_0";
-  static constexpr int kCodeBits = 2;
-  static constexpr int kCodeBias = 1;
-  static constexpr int kBlockWeights = 256;
+struct TQ2_0 {
+  using Codes = IntegerCodes</*bits=*/2, /*bias=*/1>;
+  using Groups = BlockOf<256, /*group=*/32>;
+  QUERN_BLOCK_FORMAT(TQ2_0, 35);
+  static QUERN_CONSTANT bool kHasOffset = false;
 
   BitPlanes<2, 32> codes[2];
   Half d;
