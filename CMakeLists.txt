@@ -22,6 +22,7 @@ if(QUERN_SANITIZE)
 endif()
 
 include(cmake/cuda.cmake)
+include(cmake/metal.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 

@@ -24,7 +24,8 @@ for_each() {
   xargs -P "$(nproc)" -I {} "${@:2}" < <(compiled "$1") 2>&1 | sed -uE '/^[0-9]+ warnings? generated/d'
 }
 
-mapfile -t sources < <(find "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
+mapfile -t sources < <(find "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \
+  -o -name '*.metal' -o -name metal_stdlib)
 check clang-format clang-format --dry-run --Werror "${sources[@]}"
 check "ruff format" .venv/bin/ruff format --check
 check "ruff check" .venv/bin/ruff check

@@ -1,8 +1,9 @@
 quern_library(host_sampler SOURCES host_sampler.cc)
 add_subdirectory(reference)
 add_subdirectory(cpu)
+add_subdirectory(metal)
 
-quern_library(backends SOURCES devices.cc USES quern_cpu quern_reference)
+quern_library(backends SOURCES devices.cc USES quern_cpu quern_metal quern_reference)
 target_compile_definitions(quern_backends PRIVATE QUERN_CUDA=$<BOOL:${QUERN_CUDA}>)
 if(QUERN_CUDA)
   add_subdirectory(cuda)

@@ -1,23 +1,34 @@
 #include "backends/devices.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <array>
 #include <charconv>
 #include <vector>
 
 #include "backends/cpu/cpu_executor.h"
 #include "backends/cpu/free_memory.h"
 #include "backends/cuda/cuda_executor.h"
+#include "backends/matrices.h"
+#include "backends/metal/backend.h"
 #include "backends/operations.h"
 #include "backends/reference/reference_executor.h"
 #include "backends/workbench.h"
 #include "quern/error.h"
+#include "quern/metal.h"
 
 namespace quern {
 namespace {
 
 // Without the CUDA backend, its functions are declared but may be named only in discarded branches.
 constexpr bool kHasCuda = QUERN_CUDA;
+
+constexpr std::array<std::pair<std::string_view, DeviceKind>, 5> kNames{{{"cpu", DeviceKind::kCpu},
+                                                                         {"cuda", DeviceKind::kCuda},
+                                                                         {"metal", DeviceKind::kMetal},
+                                                                         {"metal-emulator", DeviceKind::kMetalEmulator},
+                                                                         {"reference", DeviceKind::kReference}}};
 
 int gpu_count() {
   if constexpr (kHasCuda) return cuda::device_count();
@@ -29,19 +40,6 @@ std::optional<int> parse_index(std::string_view digits) {
   const char* end = digits.data() + digits.size();
   const auto [stop, error] = std::from_chars(digits.data(), end, index);
   return error == std::errc{} && stop == end && index >= 0 ? std::optional(index) : std::nullopt;
-}
-
-size_t step_bytes(const AttentionStep& step) {
-  return step.query.weights.bytes() + step.key.weights.bytes() + step.value.weights.bytes() +
-         step.output.weights.bytes();
-}
-
-size_t step_bytes(const FeedForwardStep& step) {
-  return (step.gate ? step.gate->weights.bytes() : 0) + step.up.weights.bytes() + step.down.weights.bytes();
-}
-
-size_t step_bytes(const ExpertStep& step) {
-  return step.router.weights.bytes() + step.gate.bytes() + step.up.bytes() + step.down.bytes();
 }
 
 std::optional<std::string> lack_of_memory(Device device, const Plan& plan) {
@@ -60,38 +58,43 @@ DeviceChoice choose(std::optional<Device> wanted, const Plan* plan) {
     require_usable(*wanted, plan);
     return {*wanted};
   }
-  std::vector<std::string> reasons;
-  for (int index = 0; index < gpu_count(); ++index) {
-    const Device gpu{DeviceKind::kCuda, index};
-    auto reason = obstacle(gpu, plan);
-    if (!reason && plan != nullptr) reason = lack_of_memory(gpu, *plan);
-    if (!reason) return {gpu};
-    reasons.push_back(fmt::format("{}: {}", describe(gpu), *reason));
-  }
-  return {Device{DeviceKind::kCpu}, fmt::format("{}", fmt::join(reasons, "; "))};
+  std::vector<Device> gpus(gpu_count(), {DeviceKind::kCuda});
+  for (int index = 0; Device & gpu : gpus) gpu.index = index++;
+  if (metal::has_apple_backend()) gpus.push_back({DeviceKind::kMetal});
+  return choose_among(gpus, plan);
+}
+
+metal::Gpu& metal_gpu(Device device) {
+  if (!is_metal(device)) throw Error(fmt::format("{} is not a Metal device", to_string(device)));
+  require_usable(device, nullptr);
+  return metal::gpu_of(device);
 }
 
 }  // namespace
 
 std::optional<Device> parse_device(std::string_view name) {
   if (name == "auto") return std::nullopt;
-  if (name == "cpu") return Device{DeviceKind::kCpu};
-  if (name == "cuda") return Device{DeviceKind::kCuda};
-  if (name == "reference") return Device{DeviceKind::kReference};
+  for (const auto& [own, kind] : kNames) {
+    if (name == own) return Device{kind};
+  }
   if (constexpr std::string_view kPrefix = "cuda:"; name.starts_with(kPrefix)) {
     if (const auto index = parse_index(name.substr(kPrefix.size()))) return Device{DeviceKind::kCuda, *index};
   }
-  const char* problem =
-      name == "metal" || name == "metal-emulator" ? "Quern has no Metal backend, so there is no" : "unknown";
-  throw Error(fmt::format("{} device '{}': use auto, cpu, cuda, cuda:N or reference", problem, name));
+  throw Error(
+      fmt::format("unknown device '{}': use auto, cpu, cuda, cuda:N, metal, metal-emulator or reference", name));
 }
 
 std::string to_string(Device device) {
   if (device.kind == DeviceKind::kCuda) return fmt::format("cuda:{}", device.index);
-  return device.kind == DeviceKind::kCpu ? "cpu" : "reference";
+  for (const auto& [name, kind] : kNames) {
+    if (kind == device.kind) return std::string(name);
+  }
+  return "an unknown device";
 }
 
 std::string describe(Device device) {
+  if (device.kind == DeviceKind::kMetal && !obstacle(device))
+    return fmt::format("metal ({})", metal_gpu(device).name());
   if constexpr (kHasCuda) {
     if (device.kind == DeviceKind::kCuda && device.index < gpu_count()) {
       return fmt::format("{} ({})", to_string(device), cuda::device_name(device.index));
@@ -100,7 +103,8 @@ std::string describe(Device device) {
   return to_string(device);
 }
 
-std::optional<std::string> obstacle(Device device, [[maybe_unused]] const Plan* plan) {
+std::optional<std::string> obstacle(Device device, const Plan* plan) {
+  if (is_metal(device)) return metal::obstacle(device, plan);
   if (device.kind != DeviceKind::kCuda) return std::nullopt;
   if constexpr (kHasCuda) {
     const int count = gpu_count();
@@ -113,6 +117,7 @@ std::optional<std::string> obstacle(Device device, [[maybe_unused]] const Plan* 
 }
 
 size_t free_memory(Device device) {
+  if (is_metal(device)) return obstacle(device) ? 0 : metal_gpu(device).free_memory();
   if (device.kind != DeviceKind::kCuda) return cpu::free_memory();
   if constexpr (kHasCuda) {
     if (device.index < gpu_count()) return cuda::free_memory(device.index);
@@ -121,11 +126,21 @@ size_t free_memory(Device device) {
 }
 
 size_t weight_bytes(const Plan& plan) {
-  size_t bytes = plan.token_embedding.bytes();
-  if (plan.position_embedding) bytes += plan.position_embedding->bytes();
-  if (plan.output.weights.data != plan.token_embedding.data) bytes += plan.output.weights.bytes();
-  for (const Step& step : plan.steps) bytes += std::visit([](const auto& kind) { return step_bytes(kind); }, step);
+  size_t bytes = 0;
+  for (const Matrix& matrix : matrices_of(plan)) bytes += matrix.bytes();
   return bytes;
+}
+
+DeviceChoice choose_among(std::span<const Device> gpus, const Plan* plan) {
+  std::vector<std::string> reasons;
+  for (const Device gpu : gpus) {
+    auto reason = obstacle(gpu, plan);
+    if (!reason && plan != nullptr) reason = lack_of_memory(gpu, *plan);
+    if (!reason && is_metal(gpu)) reason = metal::self_check(metal_gpu(gpu), plan);
+    if (!reason) return {gpu};
+    reasons.push_back(fmt::format("{}: {}", describe(gpu), *reason));
+  }
+  return {Device{DeviceKind::kCpu}, fmt::format("{}", fmt::join(reasons, "; "))};
 }
 
 DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan) { return choose(wanted, &plan); }
@@ -134,10 +149,11 @@ DeviceChoice choose_device(std::optional<Device> wanted) { return choose(wanted,
 Operations operations_of(Device device) {
   if (device.kind == DeviceKind::kCpu)
     return {cpu::row_operations(), cpu::product_operations(), cpu::attention_operations()};
-  if (device.kind == DeviceKind::kCuda) {
+  if (is_gpu(device)) {
     thread_local std::optional<Device> usable;  // asking the driver takes longer than a small operation
     if (usable != device) require_usable(device, nullptr);
     usable = device;
+    if (is_metal(device)) return metal::operations_of(device);
     if constexpr (kHasCuda) return {cuda::row_operations(), cuda::product_operations(), cuda::attention_operations()};
   }
   return {reference::row_operations(), reference::product_operations(), reference::attention_operations()};
@@ -145,6 +161,7 @@ Operations operations_of(Device device) {
 
 std::unique_ptr<Workbench> open_workbench(Device device, int threads) {
   require_usable(device, nullptr);
+  if (is_metal(device)) return metal::open_workbench(metal_gpu(device));
   if constexpr (kHasCuda) {
     if (device.kind == DeviceKind::kCuda) return cuda::open_workbench(device);
   }
@@ -153,10 +170,14 @@ std::unique_ptr<Workbench> open_workbench(Device device, int threads) {
 
 std::unique_ptr<Executor> compile(const Plan& plan, const ExecutorOptions& options, Device device) {
   require_usable(device, &plan);
+  if (is_metal(device)) return metal::compile(plan, options, metal_gpu(device));
   if constexpr (kHasCuda) {
     if (device.kind == DeviceKind::kCuda) return cuda::compile(plan, options, device.index);
   }
   return device.kind == DeviceKind::kCpu ? cpu::compile(plan, options) : reference::compile(plan, options);
 }
+
+std::shared_ptr<std::byte> metal::allocate(Device device, size_t bytes) { return metal_gpu(device).allocate(bytes); }
+void metal::wait(Device device, Stream stream) { metal_gpu(device).wait(stream.handle); }
 
 }  // namespace quern

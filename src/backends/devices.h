@@ -26,8 +26,10 @@ struct DeviceChoice {
   std::string passed_over;  // why no GPU was taken, if the machine has one; otherwise empty
 };
 
-// The wanted device, or an error that names its obstacle. With none wanted, the first GPU that can run the plan and
-// hold its weights, or else the CPU.
+// The first of these GPUs that can run the plan and hold its weights, or else the CPU. Metal must also pass a short
+// self-check. Without a plan, it is for stand-alone operations.
+DeviceChoice choose_among(std::span<const Device> gpus, const Plan* plan);
+// The wanted device, or an error that names its obstacle. With none wanted, a choice among the machine's GPUs.
 DeviceChoice choose_device(std::optional<Device> wanted, const Plan& plan);
 // The same for stand-alone operations.
 DeviceChoice choose_device(std::optional<Device> wanted);

@@ -27,7 +27,7 @@ class Bench {
   [[nodiscard]] bool has_measured() const { return peaks_[kCopy] > 0; }
 
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] bool is_gpu() const { return device_.kind == DeviceKind::kCuda; }
+  [[nodiscard]] bool is_gpu() const { return quern::is_gpu(device_); }
   [[nodiscard]] Stream stream() const { return workbench_->stream(); }
   [[nodiscard]] const Selection& selection() const { return selection_; }
   Data& data() { return data_; }

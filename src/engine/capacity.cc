@@ -33,7 +33,7 @@ void check_capacity(const Plan& plan, Device device, Capacity capacity) {
     throw Error(fmt::format("a context of {} tokens is past the {} positions that this model has embeddings for",
                             capacity.context, plan.position_embedding->rows));
   }
-  const bool weights_resident = device.kind == DeviceKind::kCuda;
+  const bool weights_resident = is_gpu(device);
   const size_t needed = kv_bytes(plan, capacity) + (weights_resident ? weight_bytes(plan) : 0);
   if (const size_t free = free_memory(device); needed > free) {
     throw Error(fmt::format("a KV cache of {} x {} tokens{} needs {} MiB, but {} has {} MiB free", capacity.sequences,

@@ -47,7 +47,7 @@ class Arguments {
   }
 
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] bool is_on_host() const { return device_.kind != DeviceKind::kCuda; }
+  [[nodiscard]] bool is_on_host() const { return !is_gpu(device_); }
 
   Tensor output(const char* name, const Tensor& tensor, Holds holds = Holds::kNumbers);
   // It shares no memory with an output, unless it is the very view `twin`, which is lifted.

@@ -30,7 +30,7 @@ MatmulOptions checked(const Arguments& arguments, const Weights& weights, Matmul
 
 Weights::Weights(const Blocks& blocks, Device device, Stream stream)
     : format_(blocks.format), shape_(blocks.shape), device_(device) {
-  const Arguments arguments("Weights", blocks.device.kind == DeviceKind::kCuda ? device : blocks.device);
+  const Arguments arguments("Weights", is_gpu(blocks.device) ? device : blocks.device);
   const Blocks source = arguments.input("blocks", blocks);
   arguments.require_rank("blocks", blocks.shape, 2);
   arguments.require_within("the number of rows", source.shape[2], 0, kMaxCount);

@@ -20,7 +20,7 @@ Plan plan_of(const PlanShape& shape) {
 }
 
 TEST(Devices, NamesRoundTrip) {
-  for (const char* name : {"cpu", "cuda:0", "cuda:12", "reference"})
+  for (const char* name : {"cpu", "cuda:0", "cuda:12", "metal", "metal-emulator", "reference"})
     EXPECT_EQ(to_string(parse_device(name).value()), name);
   EXPECT_EQ(parse_device("cuda"), kFirstGpu);
   EXPECT_EQ(parse_device("auto"), std::nullopt);
@@ -29,9 +29,6 @@ TEST(Devices, NamesRoundTrip) {
 TEST(Devices, OtherNamesAreRefused) {
   for (const char* name : {"", "gpu", "cpu:0", "cuda:", "cuda:-1", "cuda:1x", "cuda0", "cuda:99999999999"}) {
     EXPECT_THAT([&] { parse_device(name); }, ThrowsMessage<Error>(HasSubstr("unknown device"))) << name;
-  }
-  for (const char* name : {"metal", "metal-emulator"}) {
-    EXPECT_THAT([&] { parse_device(name); }, ThrowsMessage<Error>(HasSubstr("no Metal backend")));
   }
 }
 

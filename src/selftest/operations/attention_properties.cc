@@ -302,7 +302,7 @@ void check_bad_page(Case& test) {
   Scene scene(test, sizes, Contents::kExact);
   const int64_t bad = test.random.between(0, sizes.sequences - 1);
   test.spoil(*scene.pages, bad * scene.pages->shape[1], bad_id(test, *scene.pages, scene.pool_pages));
-  const bool is_host = test.device().kind != DeviceKind::kCuda;
+  const bool is_host = !is_gpu(test.device());
   if (is_host) test.run_spoilt([&](const Side& on) { scene.store(on); });
   const auto call = [&](const Side& on) {
     if (!is_host) scene.store(on);

@@ -251,7 +251,7 @@ void Case::run(const Call& call) {
 }
 
 bool Case::run_spoilt(const Call& call) {
-  if (device().kind == DeviceKind::kCuda) return run(call), true;
+  if (is_gpu(device())) return run(call), true;
   upload(kLargeByte);
   try {
     call({.is_reference = false});
