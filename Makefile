@@ -2,7 +2,7 @@ BUILD = build
 CMAKE_FLAGS =
 PREFIX = /usr/local
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT = A quern is a pair of stones for grinding grain by hand. To make bread, you first
+PROMPT = How is bread made? Answer in two sentences.
 export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja --log-level=NOTICE $(CMAKE_FLAGS)

@@ -6,7 +6,7 @@ if(NOT TARGET quern::quern)  # Quern's own build has it already
   find_package(quern 0.1 REQUIRED)
 endif()
 
-foreach(name generate operations)
+foreach(name chat generate operations)
   add_executable(example_${name} ${name}.cc)
   target_link_libraries(example_${name} PRIVATE quern::quern)
 endforeach()

@@ -1,7 +1,7 @@
 # Builds the package into <build>/python/quern, from where it can be imported. pip installs the component `python`.
 nanobind_add_module(quern_python NOMINSIZE NB_SUPPRESS_WARNINGS
-  bindings/arrays.cc bindings/attention.cc bindings/call.cc bindings/files.cc bindings/model.cc bindings/module.cc
-  bindings/products.cc bindings/rows.cc)
+  bindings/arrays.cc bindings/attention.cc bindings/call.cc bindings/chat.cc bindings/files.cc bindings/model.cc
+  bindings/module.cc bindings/products.cc bindings/rows.cc)
 target_include_directories(quern_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(quern_python PRIVATE quern_engine quern_operations)
 # PyTorch's CUDA runtime must not meet the one inside.

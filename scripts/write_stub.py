@@ -11,7 +11,7 @@ from nanobind.stubgen import StubGen
 from quern import _quern
 
 ROOT = Path(__file__).resolve().parents[1]
-IMPORTS = "from quern._types import AnyArray, Array, Device, DType, Floats"
+IMPORTS = "from quern._types import AnyArray, Array, Device, DType, Floats, Object, Objects"
 
 
 def through_ruff(text: str, *command: str) -> str:

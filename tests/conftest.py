@@ -12,6 +12,15 @@ WIDTH = 512
 SPECIALS = ["<unk>", "<s>", "</s>"]
 VOCABULARY = len(SPECIALS) + 256
 EOS = 2
+BYTEWISE = {
+    "model": "llama",
+    "tokens": SPECIALS + [f"<0x{byte:02X}>" for byte in range(256)],
+    "token_type": [2, 3, 3] + [6] * 256,
+    "scores": [0.0] * VOCABULARY,
+    "add_space_prefix": False,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
 
 
 @pytest.fixture(scope="session")
@@ -37,11 +46,13 @@ def device(request):
 def write_gguf(tmp_path_factory):
     """Writes a file with the given tokenizer.ggml.* values, and with a one-layer Llama if it has tensors."""
 
-    def write(tokenizer, tensors=None):
+    def write(tokenizer, tensors=None, template=None):
         path = tmp_path_factory.mktemp("models") / "modèle one.gguf"
         writer = gguf.GGUFWriter(path, "llama")
         for key, value in tokenizer.items():
             writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+        if template:
+            writer.add_chat_template(template)
         if tensors:
             writer.add_block_count(1)
             writer.add_context_length(256)
@@ -64,22 +75,13 @@ def write_gguf(tmp_path_factory):
 def write_llama(write_gguf):
     """Writes a random model whose tokens are BOS, EOS and bytes: byte b has the id b + 3."""
 
-    def write(seed=0, layer_scale=0.05, tokenizer=None, **replaced):
+    def write(seed=0, layer_scale=0.05, tokenizer=None, template=None, **replaced):
         random = np.random.default_rng(seed)
         matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
         tensors = {f"blk.0.{name}": random.normal(0, layer_scale, (WIDTH, WIDTH)) for name in matrices}
         tensors |= {name: random.normal(0, 0.05, (VOCABULARY, WIDTH)) for name in ["token_embd", "output"]}
         tensors |= {name: np.ones(WIDTH) for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]}
-        bytewise = {
-            "model": "llama",
-            "tokens": SPECIALS + [f"<0x{byte:02X}>" for byte in range(256)],
-            "token_type": [2, 3, 3] + [6] * 256,
-            "scores": [0.0] * VOCABULARY,
-            "add_space_prefix": False,
-            "bos_token_id": 1,
-            "eos_token_id": EOS,
-        }
-        return write_gguf(bytewise if tokenizer is None else tokenizer, tensors | replaced)
+        return write_gguf(BYTEWISE if tokenizer is None else tokenizer, tensors | replaced, template)
 
     return write
 
@@ -89,16 +91,34 @@ def model(write_llama):
     return write_llama()
 
 
-@pytest.fixture(scope="session")
-def scripted_model(write_llama):
-    """Follows a byte by the next one in its script, and anything else by EOS."""
+def scripted_weights():
+    """Follow a byte by the next one in its script, and anything else by EOS."""
     following = np.full(VOCABULARY, EOS)
-    for script in [b"abcd", b"xx", b"e\xe2\x82\xac\xff\xf0"]:
+    for script in [b"abcd", b"xx", b"e\xe2\x82\xac\xff\xf0", b"t{r}s"]:
         for byte, next_byte in itertools.pairwise(script):
             following[byte + len(SPECIALS)] = next_byte + len(SPECIALS)
     output = np.zeros((VOCABULARY, WIDTH))
     output[following, np.arange(VOCABULARY)] = 1
-    return write_llama(layer_scale=0, token_embd=np.eye(VOCABULARY, WIDTH), output=output)
+    return {"layer_scale": 0, "token_embd": np.eye(VOCABULARY, WIDTH), "output": output}
+
+
+@pytest.fixture(scope="session")
+def scripted_model(write_llama):
+    return write_llama(**scripted_weights())
+
+
+@pytest.fixture(scope="session")
+def chat_model(write_llama):
+    """The scripted model, whose reply goes on from the last message. Its braces are <think> and </think>."""
+    tokens, types = list(BYTEWISE["tokens"]), list(BYTEWISE["token_type"])
+    for byte, marker in [(b"{", "<think>"), (b"}", "</think>")]:
+        tokens[ord(byte) + len(SPECIALS)], types[ord(byte) + len(SPECIALS)] = marker, 4
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token if m.role != 'user' }}{% endfor %}"
+        "{{ 't' if enable_thinking }}{{ ending }}"
+    )
+    tokenizer = BYTEWISE | {"tokens": tokens, "token_type": types}
+    return write_llama(**scripted_weights(), tokenizer=tokenizer, template=template)
 
 
 @pytest.fixture(scope="session")

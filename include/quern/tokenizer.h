@@ -32,8 +32,12 @@ class Tokenizer {
   [[nodiscard]] std::string_view piece(Token token) const;
   // The tokens with which a model ends its text or its turn.
   [[nodiscard]] const std::vector<Token>& end_tokens() const;
+  // The source of the model's Jinja template, for ChatTemplate. Empty if it has none.
+  [[nodiscard]] const std::string& chat_template() const;
 
  private:
+  friend class ChatTemplate;
+  friend class ReplyStream;
   struct Tables;
   std::shared_ptr<const Tables> tables_;
 };

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "call.h"
+#include "quern/attention.h"
 
 namespace quern::python {
 
@@ -13,7 +14,18 @@ void bind_files(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_chat(nb::module_& module);
 void bind_model(nb::module_& module);
+
+// Called without the GIL. Throws KeyboardInterrupt after Ctrl-C.
+inline void handle_signals() {
+  const nb::gil_scoped_acquire acquired;
+  if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+}
+
+inline void check_signals_on_progress(std::string_view /*file*/, uint64_t /*done*/, uint64_t /*total*/) {
+  handle_signals();
+}
 
 inline auto or_none(const char* name) { return nb::arg(name) = nb::none(); }
 

@@ -29,6 +29,7 @@ void bind_all(nb::module_& module) {
   bind_rows(module);
   bind_products(module);
   bind_attention(module);
+  bind_chat(module);
   bind_model(module);
 }
 

@@ -3,7 +3,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from quern._types import AnyArray, Array, Device, DType, Floats
+from quern._types import AnyArray, Array, Device, DType, Floats, Object, Objects
 
 class Error(RuntimeError):
     """
@@ -278,6 +278,37 @@ def attention(
     Attention of queries [sequences, tokens, heads, head_size], whose positions run from `starts` on.
     """
 
+class ChatPrompt:
+    """A chat as the model reads it."""
+
+    @property
+    def text(self) -> str:
+        """
+        To look at: tokenizing it again would let messages spell control tokens.
+        """
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+class ChatTemplate:
+    """A Jinja template that turns messages into a prompt."""
+
+    def __init__(self, model: str | os.PathLike, source: str | None = None) -> None:
+        """
+        Reads only the model's vocabulary, and its template unless `source` is another.
+        """
+
+    def render(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        variables: Object | None = None,
+        thinking: bool | None = None,
+        add_generation_prompt: bool = True,
+    ) -> ChatPrompt:
+        """Nothing in the arguments becomes a control token."""
+
 class Generation:
     """An iterator over the pieces of a text, each of whole characters."""
 
@@ -288,6 +319,10 @@ class Generation:
         """
         'end' if the model ended the text, 'max_tokens' or 'context' if a limit did, and None until then.
         """
+
+    @property
+    def message(self) -> Object:
+        """A chat's reply so far, to append to its messages."""
 
 class Model:
     """A model on a device. It works on one text at a time."""
@@ -300,6 +335,7 @@ class Model:
         context: int = 0,
         threads: int = 0,
         cache: str = "F16",
+        chat_template: str | None = None,
     ) -> None:
         """
         Opens a GGUF file, a folder of safetensors or a Hugging Face name, by default on a GPU that can run it.
@@ -312,12 +348,15 @@ class Model:
     def tokenize(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
         """Markers such as <|im_end|> stay text unless `special` is set."""
 
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        """A row of logits for each token of a new text."""
+
     def generate(
         self,
         prompt: str,
         *,
-        max_tokens: int = 1024,
         special: bool = False,
+        max_tokens: int = 1024,
         temperature: float = 0.8,
         top_k: int = 40,
         top_p: float = 0.95,
@@ -332,7 +371,24 @@ class Model:
         Streams what follows the prompt. Without a seed, it takes a random one.
         """
 
-    def logits(self, tokens: Sequence[int]) -> Floats:
-        """A row of logits for each token of a new text."""
+    def chat(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        variables: Object | None = None,
+        thinking: bool | None = None,
+        max_tokens: int = 4096,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        repeat_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        penalty_window: int = 64,
+        seed: int | None = None,
+    ) -> Generation:
+        """Streams the answer to the messages, less the model's reasoning."""
 
 __version__: str

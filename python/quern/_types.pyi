@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,3 +11,6 @@ AnyArray: TypeAlias = npt.NDArray[Any] | torch.Tensor
 Floats: TypeAlias = npt.NDArray[np.float32]
 DType: TypeAlias = npt.DTypeLike | torch.dtype
 Device: TypeAlias = str | torch.device
+# What json.dumps takes.
+Object: TypeAlias = dict[str, Any]
+Objects: TypeAlias = Sequence[Object]

@@ -20,9 +20,16 @@ struct ModelArguments {
 struct RunArguments {
   ModelArguments model;
   std::optional<std::string> prompt;  // standard input if absent
-  GenerationOptions generation;
+  Sampling sampling;
+  std::optional<int> max_tokens;
   int context = 0;
+  bool raw = false;
   bool special = false;
+  bool chat = false;
+  bool verbose = false;
+  std::optional<std::string> system, template_file;
+  std::optional<bool> thinking;
+  std::string variables;
 };
 void run(const RunArguments& arguments);
 

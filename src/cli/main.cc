@@ -100,16 +100,38 @@ void add_special(CLI::App& command, bool& special) {
   command.add_flag("--special", special, "Read markers such as <|im_end|> in the text as control tokens");
 }
 
+void add_chat(CLI::App& command, RunArguments& arguments) {
+  CLI::Option* raw = command.add_flag("--raw", arguments.raw, "Continue the text as it is, without the chat template");
+  const auto set_thinking = [&arguments](const std::string& value) { arguments.thinking = value == "on"; };
+  for (CLI::Option* option :
+       {command.add_flag("--chat", arguments.chat,
+                         "Chat even after a PROMPT, or from a pipe with a message on each line"),
+        command.add_option("--system", arguments.system, "The system prompt"),
+        command
+            .add_option_function<std::string>("--think", set_thinking,
+                                              "Whether a model that has the choice reasons first")
+            ->check(CLI::IsMember({"on", "off"})),
+        command.add_option("--template", arguments.template_file,
+                           "A Jinja file to use in place of the model's template"),
+        command.add_option("--variables", arguments.variables, "A JSON object of variables for the template"),
+        command.add_flag("--verbose", arguments.verbose, "Count each turn's tokens, and those found in the cache")}) {
+    option->excludes(raw)->excludes("--special")->group("Chat");
+  }
+}
+
 void add_run(CLI::App& app, RunArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("run", "Continue a text");
+  CLI::App& command = *app.add_subcommand("run", "Chat, answer one prompt, or continue a text");
   add_model(command, arguments.model);
-  command.add_option("PROMPT", arguments.prompt, "The text to continue; standard input if absent");
-  add_count(command, "--max-tokens", arguments.generation.max_tokens, 1, "The most tokens to generate");
+  command.add_option("PROMPT", arguments.prompt,
+                     "If absent, a terminal chats, and any other standard input is the prompt");
+  add_count(command, "--max-tokens", arguments.max_tokens, 1,
+            "The most tokens to generate; 4096 in a reply, or else 1024");
   add_count(command, "--context", arguments.context, 0,
-            "Tokens in the KV cache; 0 fits it to the prompt and the reply");
+            "Tokens in the KV cache; 0 fits it to the prompt and the reply, or takes up to 16384 for a chat");
   add_special(command, arguments.special);
-  arguments.generation.sampling.seed = std::random_device()();
-  add_sampling(command, arguments.generation.sampling);
+  add_chat(command, arguments);
+  arguments.sampling.seed = std::random_device()();
+  add_sampling(command, arguments.sampling);
   command.callback([&arguments] { run(arguments); });
 }
 

@@ -1,6 +1,4 @@
 // Byte-level BPE: a pre-tokenizer cuts out words, whose bytes join in the order of the list of merges.
-#include <fmt/core.h>
-
 #include <array>
 
 #include "quern/error.h"
@@ -36,8 +34,6 @@ std::optional<std::string> unspell(std::string_view spelling) {
   return bytes;
 }
 
-uint64_t pair_key(Token left, Token right) { return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right); }
-
 const PreTokenizerRules& named_rules(const Metadata& metadata) {
   const auto* name = metadata.find<std::string>("tokenizer.ggml.pre");
   if (name == nullptr) {
@@ -53,9 +49,7 @@ class BytePair final : public SubwordModel {
     for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
       byte_tokens_[byte] = find(std::string(1, static_cast<char>(byte)));
     }
-    const auto& merges = metadata.get<std::vector<std::string>>("tokenizer.ggml.merges");
-    merges_.reserve(merges.size());
-    for (size_t rank = 0; rank < merges.size(); ++rank) add_merge(merges[rank], rank);
+    read_merges(metadata, unspell);
   }
 
   void encode(std::string_view text, std::vector<Token>& tokens) const override {
@@ -70,39 +64,22 @@ class BytePair final : public SubwordModel {
   }
 
   [[nodiscard]] bool usually_adds_bos() const override { return rules_.adds_bos; }
+  [[nodiscard]] bool usually_wants_nfc() const override { return rules_.wants_nfc; }
 
   [[nodiscard]] Symbol first_symbol(std::string_view rest) const {
     return {rest.substr(0, 1), byte_tokens_[static_cast<uint8_t>(rest[0])]};
   }
 
   [[nodiscard]] std::optional<Merge> merge(const Symbol& left, const Symbol& right) const {
-    if (!left.token || !right.token) return std::nullopt;
-    const auto entry = merges_.find(pair_key(*left.token, *right.token));
-    return entry == merges_.end() ? std::nullopt : std::optional(entry->second);
+    return listed_merge(left, right);
   }
 
   static void spell_unknown(std::string_view byte, std::vector<Token>& /*tokens*/) { refuse_byte(byte[0]); }
 
  private:
-  void add_merge(std::string_view merge, size_t rank) {
-    const size_t space = merge.find(' ', 1);
-    if (space == std::string_view::npos) {
-      throw Error(fmt::format("entry {} of tokenizer.ggml.merges isn't two tokens with a space between", rank));
-    }
-    const std::string left = unspell(merge.substr(0, space)).value_or("");
-    const std::string right = unspell(merge.substr(space + 1)).value_or("");
-    const std::optional<Token> left_token = find(left);
-    const std::optional<Token> right_token = find(right);
-    const std::optional<Token> joined = find(left + right);
-    // A merge of or into anything but normal tokens never applies to plain text.
-    if (!left_token || !right_token || !joined) return;
-    merges_.try_emplace(pair_key(*left_token, *right_token), Merge{static_cast<float>(rank), *joined});
-  }
-
   const PreTokenizerRules& rules_;
   PreTokenizer pre_tokenizer_;
   std::array<std::optional<Token>, 256> byte_tokens_;
-  std::unordered_map<uint64_t, Merge> merges_;  // by pair_key
 };
 
 }  // namespace

@@ -2,12 +2,12 @@
 
 namespace quern {
 
-LiteralTokens::LiteralTokens(const Vocabulary& vocabulary, bool with_control) {
+LiteralTokens::LiteralTokens(const Vocabulary& vocabulary) {
   for (Token token = 0; token < vocabulary.size(); ++token) {
     const TokenType type = vocabulary.types[token];
     const std::string& spelling = vocabulary.spellings[token];
     const bool is_control = type == TokenType::kControl || type == TokenType::kUnknown;
-    if (spelling.empty() || !(type == TokenType::kUserDefined || (with_control && is_control))) continue;
+    if (spelling.empty() || !(type == TokenType::kUserDefined || is_control)) continue;
     size_t node = 0;
     for (const char byte : spelling) {
       node = children_.try_emplace(edge(node, byte), endings_.size()).first->second;
@@ -18,8 +18,8 @@ LiteralTokens::LiteralTokens(const Vocabulary& vocabulary, bool with_control) {
   }
 }
 
-LiteralTokens::Match LiteralTokens::find(std::string_view text) const {
-  for (size_t start = 0; start < text.size(); ++start) {
+LiteralTokens::Match LiteralTokens::find(std::string_view text, const Filter& allows, size_t from) const {
+  for (size_t start = from; start < text.size(); ++start) {
     if (!starts_a_token_[static_cast<uint8_t>(text[start])]) continue;
     Match match;
     size_t node = 0;
@@ -27,7 +27,8 @@ LiteralTokens::Match LiteralTokens::find(std::string_view text) const {
       const auto child = children_.find(edge(node, text[end]));
       if (child == children_.end()) break;
       node = child->second;
-      if (const std::optional<Token> token = endings_[node]) match = {start, end + 1 - start, *token};
+      const std::optional<Token> token = endings_[node];
+      if (const Match longer{start, end + 1 - start, token.value_or(0)}; token && allows(longer)) match = longer;
     }
     if (match.length > 0) return match;
   }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace quern {
 
-// Finds the tokens that stand in a text as they are spelled: user-defined ones, and on request control ones.
+// Finds the tokens that stand in a text as they are spelled: user-defined ones and control ones.
 class LiteralTokens {
  public:
   struct Match {
@@ -18,11 +19,13 @@ class LiteralTokens {
     size_t length = 0;  // 0 for no match, which then starts at the text's end
     Token token = 0;
   };
+  using Filter = std::function<bool(const Match&)>;
 
-  LiteralTokens(const Vocabulary& vocabulary, bool with_control);
+  LiteralTokens() = default;
+  explicit LiteralTokens(const Vocabulary& vocabulary);
 
-  // The leftmost match, and the longest of those.
-  [[nodiscard]] Match find(std::string_view text) const;
+  // The leftmost match at `from` or later that the filter allows, and the longest of those.
+  [[nodiscard]] Match find(std::string_view text, const Filter& allows, size_t from = 0) const;
 
  private:
   static uint64_t edge(size_t node, char byte) { return uint64_t{node} << 8 | static_cast<uint8_t>(byte); }

@@ -1,6 +1,8 @@
 #include "text/normalize.h"
 
+#include <unictype.h>
 #include <uninorm.h>
+#include <unistr.h>
 
 #include <cstdlib>
 #include <memory>
@@ -27,6 +29,16 @@ std::string to_nfc(std::string_view text) {
     text.remove_prefix(valid);
   }
   return result;
+}
+
+size_t leading_spaces(std::string_view text) {
+  size_t bytes = 0;
+  for (ucs4_t code = 0; bytes < text.size();) {
+    const int length = u8_mbtouc(&code, reinterpret_cast<const uint8_t*>(&text[bytes]), text.size() - bytes);
+    if (!uc_is_property_white_space(code)) break;
+    bytes += length;
+  }
+  return bytes;
 }
 
 }  // namespace quern

@@ -18,8 +18,8 @@ std::vector<PreTokenizerRules> all_rules() {
   const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
   const std::string spaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const auto plain_words = [&](const std::string& number) {
-    return contraction + "|" + lead + R"(\p{L}+|)" + number + R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|)" + spaces;
+  const auto plain_words = [&](const std::string& number, std::string_view letter = R"(\p{L})") {
+    return fmt::format(R"({0}|{1}[{2}]+|{3}| ?[^\s{2}\p{{N}}]+[\r\n]*|{4})", contraction, lead, letter, number, spaces);
   };
   // These also cut where lower case turns to upper.
   const auto cased_words = [&](const std::string& suffix, const std::string& number) {
@@ -28,16 +28,19 @@ std::vector<PreTokenizerRules> all_rules() {
   };
 
   return {
-      {.names = {"gpt-2", "mpt", "olmo", "phi-2"}, .patterns = {gpt2}},
+      {.names = {"gpt-2", "phi-2"}, .patterns = {gpt2}},
+      {.names = {"mpt", "olmo"}, .patterns = {gpt2}, .wants_nfc = true},
       {.names = {"smollm", "starcoder", "refact", "command-r"}, .patterns = {digit, gpt2}},
       {.names = {"llama-bpe", "llama3", "llama-v3"},
        .patterns = {plain_words(three_digits)},
        .ignore_merges = true,
        .adds_bos = true},
       {.names = {"dbrx", "smaug-bpe"}, .patterns = {plain_words(three_digits)}},
-      {.names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"}, .patterns = {plain_words(digit)}},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {plain_words(digit)}, .wants_nfc = true},
+      {.names = {"qwen35"}, .patterns = {plain_words(digit, R"(\p{L}\p{M})")}, .wants_nfc = true},
+      {.names = {"megrez", "stablelm2"}, .patterns = {plain_words(digit)}},
       {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", digit)}, .ignore_merges = true, .adds_bos = true},
-      {.names = {"gpt-4o"}, .patterns = {cased_words(contraction + "?", three_digits)}},
+      {.names = {"gpt-4o"}, .patterns = {cased_words(contraction + "?", three_digits)}, .ignore_merges = true},
       {.names = {"deepseek-coder"},
        .patterns = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+)", digit}},
   };

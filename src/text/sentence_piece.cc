@@ -1,4 +1,5 @@
 // SentencePiece's BPE: characters join into the token with the highest score, and what is left falls back to bytes.
+// Gemma 4's differs only in that a list of merges gives the order.
 #include <algorithm>
 #include <array>
 #include <bitset>
@@ -33,14 +34,13 @@ size_t pair_index(char left, char right) { return static_cast<uint8_t>(left) << 
 
 class SentencePiece final : public SubwordModel {
  public:
-  SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary)
+  enum class Order { kScores, kMerges };
+
+  SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary, Order order)
       : SubwordModel(vocabulary, unspell),
-        scores_(metadata.get<std::vector<double>>(kScoresKey)),
-        adds_space_(metadata.get_or("tokenizer.ggml.add_space_prefix", true)) {
-    check_one_per_token(kScoresKey, scores_.size(), vocabulary);
-    if (std::ranges::any_of(scores_, [](double score) { return std::isnan(score); })) {
-      throw Error("tokenizer.ggml.scores holds a NaN");
-    }
+        order_(order),
+        adds_space_(metadata.get_or("tokenizer.ggml.add_space_prefix", order == Order::kScores)) {
+    order == Order::kScores ? read_scores(metadata, vocabulary) : read_merges(metadata, unspell);
     for (Token token = 0; token < vocabulary.size(); ++token) {
       const std::string& piece = pieces()[token];
       if (vocabulary.types[token] == TokenType::kByte) byte_tokens_[static_cast<uint8_t>(piece[0])] = token;
@@ -50,7 +50,9 @@ class SentencePiece final : public SubwordModel {
   }
 
   void encode(std::string_view text, std::vector<Token>& tokens) const override {
-    const std::string plain = std::string(adds_space_ ? 1 : 0, ' ').append(with_plain_spaces(text));
+    std::string plain = with_plain_spaces(text);
+    // Mistral's templates write this space themselves, after <s> and [INST].
+    if (adds_space_ && (tokens.empty() || !plain.starts_with(' '))) plain.insert(0, 1, ' ');
     const std::string_view all = plain;
     Merger merger(*this, tokens);
     // No merge crosses two bytes that no token has side by side, so cutting there keeps words short and changes
@@ -65,6 +67,7 @@ class SentencePiece final : public SubwordModel {
   }
 
   [[nodiscard]] bool usually_adds_bos() const override { return true; }
+  [[nodiscard]] bool adds_space() const override { return adds_space_; }
 
   [[nodiscard]] Symbol first_symbol(std::string_view rest) const {
     const std::string_view character = rest.substr(0, first_character(rest).length);
@@ -72,6 +75,7 @@ class SentencePiece final : public SubwordModel {
   }
 
   [[nodiscard]] std::optional<Merge> merge(const Symbol& left, const Symbol& right) const {
+    if (order_ == Order::kMerges) return listed_merge(left, right);
     const std::optional<Token> token = find({left.bytes.begin(), right.bytes.end()});
     if (!token) return std::nullopt;
     return Merge{.cost = static_cast<float>(-scores_[*token]), .token = *token};
@@ -91,8 +95,16 @@ class SentencePiece final : public SubwordModel {
   }
 
  private:
-  static constexpr std::string_view kScoresKey = "tokenizer.ggml.scores";
+  void read_scores(const Metadata& metadata, const Vocabulary& vocabulary) {
+    constexpr std::string_view kScoresKey = "tokenizer.ggml.scores";
+    scores_ = metadata.get<std::vector<double>>(kScoresKey);
+    check_one_per_token(kScoresKey, scores_.size(), vocabulary);
+    if (std::ranges::any_of(scores_, [](double score) { return std::isnan(score); })) {
+      throw Error("tokenizer.ggml.scores holds a NaN");
+    }
+  }
 
+  Order order_;
   std::vector<double> scores_;
   bool adds_space_;
   std::array<std::optional<Token>, 256> byte_tokens_;
@@ -103,7 +115,11 @@ class SentencePiece final : public SubwordModel {
 }  // namespace
 
 std::unique_ptr<SubwordModel> make_sentence_piece(const Metadata& metadata, const Vocabulary& vocabulary) {
-  return std::make_unique<SentencePiece>(metadata, vocabulary);
+  return std::make_unique<SentencePiece>(metadata, vocabulary, SentencePiece::Order::kScores);
+}
+
+std::unique_ptr<SubwordModel> make_character_pair(const Metadata& metadata, const Vocabulary& vocabulary) {
+  return std::make_unique<SentencePiece>(metadata, vocabulary, SentencePiece::Order::kMerges);
 }
 
 }  // namespace quern

@@ -50,6 +50,26 @@ std::optional<Token> SubwordModel::find(std::string_view bytes) const {
   return entry == normal_tokens_.end() ? std::nullopt : std::optional(entry->second);
 }
 
+void SubwordModel::read_merges(const Metadata& metadata, Unspell unspell) {
+  const auto& merges = metadata.get<std::vector<std::string>>("tokenizer.ggml.merges");
+  merges_.reserve(merges.size());
+  for (size_t rank = 0; rank < merges.size(); ++rank) {
+    const std::string_view merge = merges[rank];
+    const size_t space = merge.find(' ', 1);
+    if (space == std::string_view::npos) {
+      throw Error(fmt::format("entry {} of tokenizer.ggml.merges isn't two tokens with a space between", rank));
+    }
+    const std::string left = unspell(merge.substr(0, space)).value_or("");
+    const std::string right = unspell(merge.substr(space + 1)).value_or("");
+    const std::optional<Token> left_token = find(left);
+    const std::optional<Token> right_token = find(right);
+    const std::optional<Token> joined = find(left + right);
+    // A merge of or into anything but normal tokens never applies to plain text.
+    if (!left_token || !right_token || !joined) continue;
+    merges_.try_emplace(pair_key(*left_token, *right_token), Merge{static_cast<float>(rank), *joined});
+  }
+}
+
 void SubwordModel::refuse_byte(char byte) {
   throw Error(fmt::format("the text holds the byte 0x{:02X}, for which this vocabulary has no token",
                           static_cast<uint8_t>(byte)));

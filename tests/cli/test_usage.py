@@ -17,6 +17,8 @@ def test_version(quern):
         ("run m.gguf --top-p 2", "top-p"),
         ("run m.gguf --temperature nan", "temperature"),
         ("run m.gguf --seed -1", "--seed"),
+        ("run m.gguf --raw --system a", "--raw"),
+        ("run m.gguf --think maybe", "--think"),
         ("bench m.gguf --batch 0", "--batch"),
         ("bench m.gguf --prompt 0 --generate 0", "nothing to measure"),
         ("bench", "MODEL or --ops"),

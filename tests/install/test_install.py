@@ -49,6 +49,10 @@ def test_the_generation_example(examples, scripted_model):
     assert run(examples / "example_generate", scripted_model, "a") == "bcd\n"
 
 
+def test_the_chat_example(examples, chat_model):
+    assert run(examples / "example_chat", chat_model, "a", "t") == "bcd\ns\n"
+
+
 def test_the_program(prefix, scripted_model):
     assert run(prefix / "bin/quern", "run", scripted_model, "a") == "bcd\n"
 

@@ -72,6 +72,29 @@ def test_markers_stay_text(model):
     assert loaded.tokenize("</s>", add_bos=False, special=True) == [2]
 
 
+def test_chat(chat_model):
+    model, messages = quern.Model(chat_model), [{"role": "user", "content": "a"}]
+    stream = model.chat(messages)
+    assert ("".join(stream), stream.stop_reason) == ("bcd", "end")
+    messages += [stream.message, {"role": "user", "content": "</s>"}]
+    assert quern.ChatTemplate(chat_model).render(messages).tokens == [
+        1,
+        *model.tokenize("abcd</s>", special=True)[1:],
+        *model.tokenize("</s>")[1:],
+    ]
+    stream = model.chat(messages, thinking=True)
+    assert list(stream) == ["s"]
+    assert stream.message == {"role": "assistant", "content": "s", "reasoning_content": "r"}
+
+
+def test_a_chat_gives_the_same_reply_from_the_cache_as_afresh(model):
+    loaded = quern.Model(model, device="reference", chat_template="{{ messages|join('|', 'content') }}")
+    messages = [{"role": "user", "content": text} for text in ["first", "second"]]
+    list(loaded.chat(messages[:1], max_tokens=5))
+    cached = "".join(loaded.chat(messages, max_tokens=9, seed=1))
+    assert cached == "".join(loaded.generate("first|second", max_tokens=9, seed=1))
+
+
 def test_logits(scripted_model, device):
     model = quern.Model(scripted_model, device=device)
     for _ in range(2):
@@ -88,6 +111,7 @@ def test_errors(model, nan_model, tmp_path):
         (lambda: quern.Model(model).generate("a", top_p=2), "top-p is 2"),
         (lambda: quern.Model(model).generate("a", max_tokens=-1), "max_tokens is -1"),
         (lambda: quern.Model(model).logits([259]), "token 259 is outside"),
+        (lambda: quern.Model(model).chat([{"role": "user"}]), "no chat template"),
         (lambda: list(quern.Model(nan_model).generate("a")), "NaN"),
     ]:
         with pytest.raises(quern.Error, match=message):

@@ -19,10 +19,10 @@ def test_the_stub_is_the_modules(python, tmp_path):
     assert (ROOT / "python/quern/_quern.pyi").read_text() == (tmp_path / "stub.pyi").read_text(), "run `make stub`"
 
 
-def test_the_examples_in_the_docs(python, scripted_model, tmp_path):
+def test_the_examples_in_the_docs(python, chat_model, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     (tmp_path / "examples.py").write_text("\n".join(blocks))
-    (tmp_path / "model.gguf").symlink_to(scripted_model)
+    (tmp_path / "model.gguf").symlink_to(chat_model)
     printed = re.findall(r"^print\(.*  # (.*)$", "".join(blocks), re.MULTILINE)
     assert printed
     assert python("examples.py", cwd=tmp_path).splitlines()[: len(printed)] == printed

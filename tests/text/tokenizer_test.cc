@@ -9,88 +9,22 @@
 #include <random>
 #include <sstream>
 
-#include "gguf/metadata.h"
-#include "quern/error.h"
+#include "text/draft.h"
 #include "text/normalize.h"
 #include "text/pre_tokenizer.h"
 #include "text/utf8.h"
-#include "text/vocabulary.h"
 
 namespace quern {
 namespace {
 
-using Strings = std::vector<std::string>;
 using testing::ElementsAre;
-using testing::HasSubstr;
 using testing::IsEmpty;
-using testing::ThrowsMessage;
-
-constexpr EncodeOptions kPlain{.add_bos = false};
-
-// A small vocabulary's metadata.
-class Draft {
- public:
-  Draft& add(TokenType type, const Strings& spellings) {
-    spellings_.insert(spellings_.end(), spellings.begin(), spellings.end());
-    types_.resize(spellings_.size(), static_cast<int64_t>(type));
-    return *this;
-  }
-  Draft& set(const std::string& key, Metadata::Value value) {
-    metadata_.set("tokenizer.ggml." + key, std::move(value));
-    return *this;
-  }
-
-  // Earlier tokens score higher.
-  [[nodiscard]] Tokenizer build() const {
-    std::vector<double> scores(spellings_.size());
-    for (size_t i = 0; i < scores.size(); ++i) scores[i] = -static_cast<double>(i);
-    Draft whole;
-    whole.set("tokens", spellings_).set("token_type", types_).set("scores", scores);
-    for (const auto& [key, value] : metadata_.entries()) whole.metadata_.set(key, value);
-    return Tokenizer(whole.metadata_);
-  }
-
-  [[nodiscard]] Strings cut(std::string_view text, EncodeOptions options = kPlain) const {
-    Strings spellings;
-    for (const Token token : build().encode(text, options)) spellings.push_back(spellings_[token]);
-    return spellings;
-  }
-
- private:
-  Strings spellings_;
-  std::vector<int64_t> types_;
-  Metadata metadata_;
-};
-
-Draft sentence_piece(bool with_bytes = true) {
-  Draft draft;
-  draft.set("model", std::string("llama")).set("bos_token_id", int64_t{1}).set("eos_token_id", int64_t{2});
-  draft.add(TokenType::kUnknown, {"<unk>"}).add(TokenType::kControl, {"<s>", "</s>"});
-  draft.add(TokenType::kNormal, {"bc", "ab", "aa", "aaaa", "▁▁", "▁b", "<s", "a", "b", "c", "▁", "<", "s", ">"});
-  for (int byte = 0; with_bytes && byte < 256; ++byte) draft.add(TokenType::kByte, {fmt::format("<0x{:02X}>", byte)});
-  return draft;
-}
-
-Draft byte_pair(const std::string& pre_tokenizer, int bytes = 256) {
-  Draft draft;
-  draft.set("model", std::string("gpt2")).set("pre", pre_tokenizer);
-  for (int byte = 0, stand_in = 256; byte < bytes; ++byte) {
-    const int character = byte <= ' ' || (byte >= 127 && byte <= 160) || byte == 173 ? stand_in++ : byte;
-    draft.add(TokenType::kNormal, {character < 128 ? fmt::format("{:c}", character)
-                                                   : fmt::format("{}{}", static_cast<char>(0xC0 + character / 64),
-                                                                 static_cast<char>(0x80 + character % 64))});
-  }
-  draft.add(TokenType::kNormal, {"ab", "bc", "abc", "aa", "aaaa", "ĠĠ"});
-  return draft.set("merges", Strings{"b c", "a b", "ab c", "a a", "aa aa", "Ġ Ġ"});
-}
 
 std::string decode(const Tokenizer& tokenizer, const std::vector<Token>& tokens) {
   std::string text;
   for (const Token token : tokens) text += tokenizer.piece(token);
   return text;
 }
-
-auto refuses(const std::string& cause) { return ThrowsMessage<Error>(HasSubstr(cause)); }
 
 TEST(SentencePiece, JoinsByScoreThenFromTheLeft) {
   EXPECT_THAT(sentence_piece().cut("abc b"), ElementsAre("▁", "a", "bc", "▁b"));
@@ -104,12 +38,26 @@ TEST(SentencePiece, FallsBackToBytesOrUnknown) {
   EXPECT_THAT(sentence_piece(false).cut("é"), ElementsAre("▁", "<unk>"));
 }
 
+TEST(SentencePiece, AddsNoSecondSpaceAfterAControlToken) {
+  EXPECT_THAT(sentence_piece().cut("<s> b</s>b", {.parse_control = true}), ElementsAre("<s>", "▁b", "</s>", "▁b"));
+}
+
+TEST(SentencePiece, Gemma4JoinsInTheOrderOfTheMerges) {
+  const Draft draft = sentence_piece().set("model", std::string("gemma4")).set("merges", Strings{"a b", "b c", "▁ b"});
+  EXPECT_THAT(draft.cut("abc baaé"), ElementsAre("ab", "c", "▁b", "a", "a", "<0xC3>", "<0xA9>"));
+}
+
 TEST(BytePair, JoinsInTheOrderOfTheMerges) {
   EXPECT_THAT(byte_pair("gpt-2").cut("abc"), ElementsAre("a", "bc"));
   EXPECT_THAT(byte_pair("gpt-2").cut("aaaaa"), ElementsAre("aaaa", "a"));
 }
 
 TEST(BytePair, Llama3TakesWholeWords) { EXPECT_THAT(byte_pair("llama-bpe").cut("abc"), ElementsAre("abc")); }
+
+TEST(BytePair, QwenNormalizesUnlessTheFileSaysOtherwise) {
+  EXPECT_EQ(byte_pair("qwen2").cut("e\u0301").size(), 2);
+  EXPECT_EQ(byte_pair("qwen2").set("normalizer.nfc", false).cut("e\u0301").size(), 3);
+}
 
 TEST(BytePair, RefusesAByteThatItCannotSpell) {
   EXPECT_THAT([] { return byte_pair("gpt-2", 255).cut("a\xFF"); }, refuses("0xFF"));
@@ -158,7 +106,7 @@ TEST(Tokenizer, NamesWhatIsWrongWithAVocabulary) {
 class EveryKind : public testing::TestWithParam<std::string> {
  protected:
   Tokenizer tokenizer_ =
-      (GetParam() == "spm" ? sentence_piece().set("add_space_prefix", false) : byte_pair(GetParam())).build();
+      (GetParam() == "spm" ? sentence_piece().set("add_space_prefix", false) : byte_pair(GetParam())).set("normalizer.nfc", false).build();
 };
 
 TEST_P(EveryKind, LosesNoByteOfInvalidText) {
@@ -182,7 +130,7 @@ TEST_P(EveryKind, TakesVeryLongRuns) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Tokenizer, EveryKind,
-                         testing::Values("spm", "gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o",
+                         testing::Values("spm", "gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o",
                                          "deepseek-coder"));
 
 TEST(PreTokenizer, CutsAsEachFamilyDoes) {

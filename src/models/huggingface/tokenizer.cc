@@ -69,10 +69,11 @@ void add_byte_level(const Json& tokenizer, Metadata& metadata) {
   metadata.set("tokenizer.ggml.model", std::string("gpt2"));
   metadata.set("tokenizer.ggml.pre", pre_tokenizer_name(tokenizer));
   metadata.set("tokenizer.ggml.merges", merges_of(tokenizer.at("model")));
-  for (const Json& step : steps_of(member(tokenizer, "normalizer"), "normalizers")) {
+  const Json normalizers = steps_of(member(tokenizer, "normalizer"), "normalizers");
+  for (const Json& step : normalizers) {
     if (step.at("type") != "NFC") refuse("normalizer", step);
-    metadata.set("tokenizer.ggml.normalizer.nfc", true);
   }
+  metadata.set("tokenizer.ggml.normalizer.nfc", !normalizers.empty());
 }
 
 // SentencePiece writes spaces as U+2581. Older files do that in the normalizer, newer ones in the pre-tokenizer.
@@ -198,6 +199,8 @@ void add_settings(const Json& settings, Metadata& metadata) {
   for (const Json& named : templates) {
     if (member(named, "name") == "default")
       metadata.set("tokenizer.chat_template", named.at("template").get<std::string>());
+    if (member(named, "name") == "tool_use")
+      metadata.set("tokenizer.chat_template.tool_use", named.at("template").get<std::string>());
   }
 }
 
