@@ -37,7 +37,9 @@ void pack_float_tile(const SourceMatrix& matrix, int64_t first_row, std::byte* t
     Words vectors[kRowWords];
     for (; column + kColumns <= matrix.columns; column += kColumns) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        std::memcpy(source[lane].codes, rows[lane] + column * stride, sizeof(RowChunk::codes));
+        const std::byte* piece = rows[lane] + column * stride;
+        prefetch_next_tile(matrix, piece, sizeof(RowChunk::codes));
+        std::memcpy(source[lane].codes, piece, sizeof(RowChunk::codes));
       }
       transpose(source[0].codes, kRowWords, vectors);
       for (const Words& words : vectors) {

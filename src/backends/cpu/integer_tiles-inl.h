@@ -121,7 +121,9 @@ inline HWY_NOINLINE void read_chunk(const SourceMatrix& matrix, BlockReader read
                                     int64_t first_block, int blocks, TileSource& source) {
   const auto rows = source_rows(matrix, first_row);
   for (int lane = 0; lane < kLanes; ++lane) {
-    read(rows[lane] + first_block * matrix.block_stride, matrix.block_stride, blocks, source[lane]);
+    const std::byte* piece = rows[lane] + first_block * matrix.block_stride;
+    prefetch_next_tile(matrix, piece, blocks * matrix.block_stride);
+    read(piece, matrix.block_stride, blocks, source[lane]);
   }
 }
 

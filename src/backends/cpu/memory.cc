@@ -49,7 +49,7 @@ void MappedFiles::release(std::span<const std::byte> bytes) const {
   const auto begin = reinterpret_cast<uintptr_t>(bytes.data());
   const auto holds_bytes = [&](Range range) { return range.begin <= begin && begin + bytes.size() <= range.end; };
   const auto file = std::find_if(ranges_.begin(), ranges_.end(), holds_bytes);
-  if (file == ranges_.end()) return;
+  if (file == ranges_.end() || bytes.empty()) return;
   const size_t lead = begin - std::max(begin / kHugePage * kHugePage, file->begin);
   const uintptr_t end = std::min(round_up(begin + bytes.size(), kHugePage), file->end);
   madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + (end - begin), MADV_DONTNEED);

@@ -31,6 +31,15 @@ inline std::array<const std::byte*, kLanes> source_rows(const SourceMatrix& matr
   return rows;
 }
 
+// A tile's rows are too many and too short for the processor's prefetcher, so each read fetches its like in the next
+// tile.
+HWY_INLINE void prefetch_next_tile(const SourceMatrix& matrix, const std::byte* piece, ptrdiff_t bytes) {
+  constexpr ptrdiff_t kMostBytes = 512;
+  for (ptrdiff_t offset = 0; offset < std::min(bytes, kMostBytes); offset += 64) {
+    hwy::Prefetch(piece + kLanes * matrix.row_stride + offset);
+  }
+}
+
 HWY_INLINE void clear_sums(const PanelProduct& product) {
   std::fill_n(product.sums, product.tokens * kPanelRows, 0.0F);
 }
