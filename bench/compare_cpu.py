@@ -3,18 +3,19 @@
 
     bench/compare_cpu.py --llama PATH/TO/llama-bench --ik PATH/TO/llama-bench --threads 2 *.gguf
 
-Each speed is the median of the repetitions. Both peers run with flash attention, and ik_llama.cpp gets the better of
-its figures with and without run-time repacking. --start measures the time to the first token and peak memory instead.
+The engines take turns, and each figure is an engine's best, since other work on a machine can only slow a run. Both
+peers have flash attention, and ik_llama.cpp runs with and without run-time repacking. --start measures the time to
+the first token and peak memory instead.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,9 +31,13 @@ class Rates(NamedTuple):
     prefill: float = 0
 
 
+def best(runs: Iterable[Rates]) -> Rates:
+    return Rates(*map(max, zip(*runs, strict=True)))
+
+
 def quern_rates(args: argparse.Namespace, model: Path) -> Rates:
     def rate(kind: str, options: dict[str, object]) -> float:
-        options = {"--device": "cpu", "--threads": args.threads, "--repeat": args.repeat} | options
+        options = {"--device": "cpu", "--threads": args.threads, "--repeat": 1} | options
         return float(json.loads(run(args.quern, ["bench", model, "--json"], options))[f"{kind}_tokens_per_s"])
 
     return Rates(
@@ -42,9 +47,9 @@ def quern_rates(args: argparse.Namespace, model: Path) -> Rates:
 
 
 def peer_rates(args: argparse.Namespace, peer: Path, model: Path, options: dict[str, object]) -> Rates:
-    options = {"-m": model, "-t": args.threads, "-fa": 1, "-r": args.repeat, "-o": "json"} | options
+    options = {"-m": model, "-t": args.threads, "-fa": 1, "-r": 1, "-o": "json"} | options
     tests = json.loads(run(peer, [], options))
-    return Rates(**{"decode" if test["n_gen"] else "prefill": statistics.median(test["samples_ts"]) for test in tests})
+    return Rates(**{"decode" if test["n_gen"] else "prefill": test["avg_ts"] for test in tests})
 
 
 def llama_rates(args: argparse.Namespace, model: Path) -> Rates:
@@ -56,16 +61,17 @@ def ik_rates(args: argparse.Namespace, model: Path) -> Rates:
     if args.depth:
         work |= {"-n": 0, "-gp": f"{args.depth},{args.decode}"}
     try:
-        runs = [peer_rates(args, args.ik, model, work | {"-rtr": repack}) for repack in (0, 1)]
+        return best(peer_rates(args, args.ik, model, work | {"-rtr": repack}) for repack in (0, 1))
     except SystemExit as failure:  # it lacks some formats
         print(failure, file=sys.stderr)
         return Rates()
-    return Rates(*map(max, *runs))
 
 
 def speed_row(args: argparse.Namespace, model: Path) -> dict[str, str]:
-    ours = quern_rates(args, model)
-    peers = {"llama.cpp": llama_rates(args, model)} | ({"ik": ik_rates(args, model)} if args.ik else {})
+    engines = {"Quern": quern_rates, "llama.cpp": llama_rates} | ({"ik": ik_rates} if args.ik else {})
+    turns = [{name: measure(args, model) for name, measure in engines.items()} for _ in range(args.repeat)]
+    peers = {name: best(turn[name] for turn in turns) for name in engines}
+    ours = peers.pop("Quern")
     row = {}
     for index, kind in enumerate(Rates._fields):
         if ours[index]:
@@ -90,12 +96,14 @@ def start_row(args: argparse.Namespace, model: Path) -> dict[str, str]:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as prompt:
         print(args.start, end="", file=prompt, flush=True)
         tokens = len(json.loads(run(args.quern, ["tokenize", model], {"--file": prompt.name})))
-    ours = [args.quern, "run", model, "--device", "cpu", "--threads", args.threads, "--max-tokens", 1, "--", args.start]
+    ours = [args.quern, "run", model, "--raw", "--device", "cpu", "--threads", args.threads, "--max-tokens", 1]
+    ours += ["--", args.start]
     theirs = [args.llama, "-m", model, "-t", args.threads, "-fa", 1, "-p", tokens, "-n", 0, "-r", 1, "--no-warmup"]
     row = {"Prompt (tokens)": f"{tokens:,}", "File (MB)": f"{model.stat().st_size / MB:,.0f}"}
-    for name, command in (("Quern", ours), ("llama.cpp", theirs)):
-        seconds, peaks = zip(*(seconds_and_bytes(command) for _ in range(args.repeat)), strict=True)
-        row |= {f"{name} (s)": f"{statistics.median(seconds):.2f}", f"{name} (MB)": f"{max(peaks) / MB:,.0f}"}
+    turns = [(seconds_and_bytes(ours), seconds_and_bytes(theirs)) for _ in range(args.repeat)]
+    for name, runs in zip(("Quern", "llama.cpp"), zip(*turns, strict=True), strict=True):
+        seconds, peaks = zip(*runs, strict=True)
+        row |= {f"{name} (s)": f"{min(seconds):.2f}", f"{name} (MB)": f"{max(peaks) / MB:,.0f}"}
     return row
 
 
@@ -111,7 +119,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--prefill", type=int, default=512, help="tokens, or 0 for none (default: %(default)s)")
     add("--depth", type=int, default=0, help="tokens in the cache before the decode; needs --prefill 0")
     add("--start", metavar="PROMPT", help="time processes that load a model, read this text and give one token")
-    add("--repeat", type=int, default=3, help="timed runs of each figure (default: %(default)s)")
+    add("--repeat", type=int, default=3, help="turns of each engine (default: %(default)s)")
     args = parser.parse_args()
     for path in filter(None, (args.llama, args.ik, args.quern, *args.models)):
         if not path.is_file():
