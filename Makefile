@@ -7,9 +7,11 @@ export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja --log-level=NOTICE $(CMAKE_FLAGS)
 WITH_PYTHON = -DQUERN_PYTHON=ON -DPython_EXECUTABLE=$(abspath .venv/bin/python)
+# The tests never go without the Metal emulator where it can run.
+WITH_EMULATOR = $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),-DQUERN_METAL_EMULATOR=ON)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 
-.PHONY: quern setup configure configure-python all install run stub test lint sanitize gpu-sanitize arm clean
+.PHONY: quern setup setup-tests configure configure-python all install run stub test lint sanitize gpu-sanitize arm clean
 .NOTPARALLEL:
 
 quern: configure
@@ -18,12 +20,15 @@ quern: configure
 setup:
 	@scripts/setup.sh build
 
+setup-tests: setup
+	@$(if $(WITH_EMULATOR),scripts/setup.sh emulator)
+
 configure: setup
 	$(CONFIGURE) -B $(BUILD)
 
-configure-python: setup
+configure-python: setup-tests
 	@scripts/setup.sh python
-	$(CONFIGURE) -B $(BUILD) $(WITH_PYTHON)
+	$(CONFIGURE) -B $(BUILD) $(WITH_PYTHON) $(WITH_EMULATOR)
 
 all: configure-python
 	cmake --build $(BUILD)
@@ -48,8 +53,8 @@ lint: configure-python
 	@scripts/setup.sh lint
 	scripts/lint.sh $(BUILD)
 
-sanitize: setup
-	$(CONFIGURE) -B $(BUILD)/sanitize -DQUERN_SANITIZE=ON -DQUERN_CUDA=OFF
+sanitize: setup-tests
+	$(CONFIGURE) -B $(BUILD)/sanitize -DQUERN_SANITIZE=ON -DQUERN_CUDA=OFF $(WITH_EMULATOR)
 	cmake --build $(BUILD)/sanitize
 	$(CTEST) --test-dir $(BUILD)/sanitize
 

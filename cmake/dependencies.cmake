@@ -8,15 +8,20 @@ endforeach()
 
 find_package(Threads REQUIRED)
 find_package(fmt ${fmt_version} REQUIRED)
+if(fmt_VERSION VERSION_GREATER_EQUAL 11)  # which has moved fmt::format and fmt::join to other headers
+  set_property(TARGET fmt::fmt APPEND PROPERTY INTERFACE_COMPILE_OPTIONS "SHELL:-include fmt/ranges.h")
+endif()
 find_package(nlohmann_json ${nlohmann_json_version} REQUIRED)
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 find_library(UNISTRING_LIBRARY unistring REQUIRED)
+find_path(UNISTRING_INCLUDE_DIR uninorm.h REQUIRED)
 add_library(unistring SHARED IMPORTED)
 file(REAL_PATH ${UNISTRING_LIBRARY} unistring_file)
-set_target_properties(unistring PROPERTIES IMPORTED_LOCATION ${unistring_file})
+set_target_properties(unistring PROPERTIES
+  IMPORTED_LOCATION ${unistring_file} INTERFACE_INCLUDE_DIRECTORIES ${UNISTRING_INCLUDE_DIR})
 find_package(GTest REQUIRED)
 
 # The rest are in .deps if scripts/setup.sh had a conda client. If not, they are fetched.
@@ -80,13 +85,13 @@ if(QUERN_CUDA)
 endif()
 
 # The shared libraries that another machine is likely to lack go beside the programs, so that bin/ can be copied. They
-# are installed too.
+# are installed too. On a Mac, programs name Homebrew's libraries by their whole paths.
 set(CMAKE_BUILD_RPATH $ORIGIN)
 file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 set(bundled_libraries)
 foreach(library fmt::fmt hwy::hwy unistring)
   get_target_property(type ${library} TYPE)
-  if(type STREQUAL SHARED_LIBRARY)
+  if(type STREQUAL SHARED_LIBRARY AND NOT APPLE)
     get_target_property(location ${library} LOCATION)
     string(REGEX MATCH "[^/]+\\.so\\.[0-9]+" soname ${location})
     file(REMOVE ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${soname})

@@ -12,7 +12,7 @@ endforeach()
 target_include_directories(quern_shared PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(quern_shared PUBLIC cxx_std_20)
 # A user's own CUDA runtime must not meet the one inside.
-target_link_options(quern_shared PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+target_link_options(quern_shared PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,--no-undefined>")
 set_target_properties(quern_shared PROPERTIES
   OUTPUT_NAME quern EXPORT_NAME quern LINKER_LANGUAGE CXX
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}

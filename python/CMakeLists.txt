@@ -5,7 +5,7 @@ nanobind_add_module(quern_python NOMINSIZE NB_SUPPRESS_WARNINGS
 target_include_directories(quern_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(quern_python PRIVATE quern_engine quern_operations)
 # PyTorch's CUDA runtime must not meet the one inside.
-target_link_options(quern_python PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(quern_python PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
 set_source_files_properties(bindings/module.cc PROPERTIES COMPILE_DEFINITIONS QUERN_VERSION="${PROJECT_VERSION}")
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/quern)

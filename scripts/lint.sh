@@ -25,8 +25,9 @@ for_each() {
 }
 
 mapfile -t sources < <(find "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \
-  -o -name '*.metal' -o -name metal_stdlib)
+  -o -name '*.mm' -o -name '*.metal' -o -name metal_stdlib)
 check clang-format clang-format --dry-run --Werror "${sources[@]}"
+check Metal .venv/bin/python scripts/lint_metal.py src/backends/metal/kernels/*.metal tests/backends/metal/*.metal
 check "ruff format" .venv/bin/ruff format --check
 check "ruff check" .venv/bin/ruff check
 check mypy .venv/bin/mypy

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for a job: scripts/setup.sh build|python|test|lint|lint-cuda|arm
+# Installs what is missing for a job: scripts/setup.sh build|emulator|python|test|lint|lint-cuda|arm
 # `test` and `lint` come after `python`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -40,6 +40,20 @@ install_from_conda_forge() {
   "$client" create -y -q -p "$PWD/$prefix" --override-channels -c conda-forge ${option:+"$option"} "${pins[@]}"
 }
 
+# Xcode's command line tools, which Homebrew needs too, bring the compiler, Git and libcurl.
+install_from_homebrew() {
+  if ! command -v brew >/dev/null; then
+    echo "Install Homebrew (https://brew.sh), which set-up needs for: $*" >&2
+    exit 1
+  fi
+  local name installed
+  installed=$(brew list --formula -1)
+  for name in "$@"; do
+    grep -qx "$name" <<<"$installed" || missing+=("$name")
+  done
+  ((${#missing[@]} == 0)) || brew install "${missing[@]}"
+}
+
 install_python_packages() {
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   .venv/bin/pip install -q --disable-pip-version-check -c versions.txt "$@"
@@ -47,6 +61,10 @@ install_python_packages() {
 
 case ${1-} in
   build)
+    if [[ $(uname) == Darwin ]]; then
+      install_from_homebrew cli11 cmake fmt googletest libunistring ninja nlohmann-json openssl@3 pcre2 pkgconf
+      exit
+    fi
     need g++ command -v "${CXX:-c++}"
     need cmake command -v cmake
     need ninja-build command -v ninja
@@ -66,6 +84,10 @@ case ${1-} in
     install_system_packages
     install_from_conda_forge .deps --no-deps libhwy indicators cutlass dlpack ||
       echo "No packages from conda-forge: CMake fetches the releases that the system lacks." >&2
+    ;;
+  emulator)
+    need clang command -v clang
+    install_system_packages
     ;;
   python)
     need python3-venv python3 -c 'import ensurepip'
@@ -94,7 +116,7 @@ case ${1-} in
     install_system_packages
     ;;
   *)
-    echo "usage: $0 build|python|test|lint|lint-cuda|arm" >&2
+    echo "usage: $0 build|emulator|python|test|lint|lint-cuda|arm" >&2
     exit 2
     ;;
 esac

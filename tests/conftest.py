@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import platform
 from pathlib import Path
 
 import gguf
@@ -35,6 +36,14 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return "cuda"
+
+
+@pytest.fixture(scope="session")
+def metal_emulator():
+    """Where it can run, `make test` builds it, and a program without it fails."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("the Metal emulator runs only on x86-64 Linux")
+    return "metal-emulator"
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -56,7 +56,9 @@ void add_source(CLI::App& command, std::string& source) {
 }
 
 void add_device(CLI::App& command, std::string& device) {
-  command.add_option("--device", device, "auto, cpu, cuda[:N], or reference for an exact and slow run")
+  command
+      .add_option("--device", device,
+                  "auto, cpu, cuda[:N], metal, metal-emulator, or reference for an exact and slow run")
       ->each(check_device);
 }
 

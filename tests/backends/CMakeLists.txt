@@ -4,3 +4,6 @@ quern_test(devices
   USES quern_selftest)
 
 add_subdirectory(cpu)
+if(QUERN_METAL_EMULATOR)
+  add_subdirectory(metal)
+endif()

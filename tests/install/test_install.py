@@ -69,7 +69,7 @@ def test_the_library_defines_every_public_function(prefix):
     headers = "".join(header.read_text() for header in (prefix / "include/quern").iterdir())
     declared = set(re.findall(r"^(?!using|constexpr)\w[\w:<>& ]* (\w+)\(", headers, re.MULTILINE))
     assert {"matmul", "all_formats", "parse_device"} <= declared
-    assert declared <= set(re.findall(r" quern::(\w+)[\[(]", symbols))
+    assert declared <= set(re.findall(r" quern::(?:metal::)?(\w+)[\[(]", symbols))
     assert " cudaMalloc" not in symbols
 
 

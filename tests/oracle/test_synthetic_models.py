@@ -38,3 +38,17 @@ def test_logits(quern, tmp_path, format, device):
         assert typical < 2 * deviation
         assert errors.max() < 4 * deviation  # some positions magnify errors more than others
     model.unlink()
+
+
+@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
+@pytest.mark.parametrize("format", ["q4_k_m", "iq2_xs", "f16"])
+def test_logits_on_the_metal_emulator(quern, tmp_path, shape, format, metal_emulator):
+    model = tmp_path / "tiny.gguf"
+    subprocess.run([sys.executable, SCRIPT, shape, format, model], check=True)
+    expected = quern.logits(model, TOKENS)
+    for step in (False, True):
+        actual = quern.logits(model, TOKENS, metal_emulator, step)
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        print(f"{shape} in {format}, step={step}: median error {np.median(errors):.1e}, at most {errors.max():.1e}")
+        assert errors.max() < 0.01
+    model.unlink()

@@ -37,7 +37,8 @@ msl::Walk walk_over(Axes<3, kAxes> axes, const msl::View& out, const msl::View& 
   axes[0].take_steps_of(4);
   for (int i = 0; i < axes.count(); ++i) {
     walk.steps *= walk.sizes[i] = axes[i].size;
-    std::ranges::copy(axes[i].strides, walk.strides[i]);
+    const Offsets<3>& strides = axes[i].strides;
+    walk.out_strides[i] = strides[0], walk.a_strides[i] = strides[1], walk.b_strides[i] = strides[2];
   }
   return walk;
 }

@@ -16,6 +16,8 @@ namespace quern::metal {
 namespace {
 
 constexpr double kMostError = 0.01;
+// A GPU takes subnormal terms for 0, so results that are this small say nothing.
+constexpr double kLeastSize = 1e-25;
 // Enough for the matrix form and a second page, and then one token alone.
 constexpr int kTokens = kPageTokens + 3;
 constexpr int kFormatTokens = 7, kFormatRows = 70;
@@ -103,7 +105,7 @@ void check(Gpu& gpu, const Plan& plan, int tokens, std::string_view what) {
       errors += std::pow(actual[i] - expected[i], 2);
       squares += std::pow(expected[i], 2);
     }
-    if (errors <= kMostError * kMostError * squares) continue;
+    if (errors <= kMostError * kMostError * (squares + kLeastSize * kLeastSize)) continue;
     throw Error(fmt::format("results for {} are off by {:.3g}%", what, 100 * std::sqrt(errors / squares)));
   }
 }

@@ -36,7 +36,7 @@ QUERN_CONSTANT int kThreadFours = 4;
 struct Walk {
   View out, a, b;  // only the last of their own strides counts
   int64_t columns, steps;
-  int64_t sizes[kMaxAxes], strides[kMaxAxes][3];
+  int64_t sizes[kMaxAxes], out_strides[kMaxAxes], a_strides[kMaxAxes], b_strides[kMaxAxes];
   int axes;
 };
 

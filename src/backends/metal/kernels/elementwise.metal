@@ -22,9 +22,9 @@ inline Step step_of(constant Walk& walk, long number) {
   long out = 0, a = 0, b = 0;
   for (int axis = 1; axis < walk.axes; ++axis) {
     const long index = axis + 1 < walk.axes ? take(number, walk.sizes[axis]) : number;
-    out += index * walk.strides[axis][0];
-    a += index * walk.strides[axis][1];
-    b += index * walk.strides[axis][2];
+    out += index * walk.out_strides[axis];
+    a += index * walk.a_strides[axis];
+    b += index * walk.b_strides[axis];
   }
   return {row_from(walk.out, out, walk.columns), row_from(walk.a, a, walk.columns), row_from(walk.b, b, walk.columns),
           4 * four};

@@ -22,7 +22,7 @@ template <class Block>
 QUERN_CONSTANT int kRunFlags = Block::kHasEvenFlags ? 7 : 8 / Block::kFlagWeights;
 
 template <class Block>
-QUERN_CONSTANT int kIndexesBits = kSliceColumns / Block::Codebook::kEntryWeights* Block::Codebook::kIndexBits;
+QUERN_CONSTANT int kIndexesBits = (kSliceColumns / Block::Codebook::kEntryWeights) * Block::Codebook::kIndexBits;
 
 template <class Block>
 QUERN_CONSTANT int kGroupFields = Block::kHasOffset ? 2 : 1;
