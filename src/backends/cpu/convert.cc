@@ -49,7 +49,7 @@ void read_run(const ConstTensor& tensor, int64_t offset, int64_t stride, std::sp
   }
   for (; i < count; i += kLanes) {
     std::array<uint16_t, kLanes> bits{};
-    copy_strided(source + i * stride, stride, bits.data(), 1, std::min(count - i, kLanes));
+    copy_strided(source + i * stride, stride, bits.data(), 1, std::min<int64_t>(count - i, kLanes));
     store_up_to(widened(hn::LoadU(kHalfBits, bits.data()), type), &values[i], count - i);
   }
 }
@@ -70,7 +70,7 @@ void write_run(std::span<const float> values, const Tensor& tensor, int64_t offs
   for (; i < count; i += kLanes) {
     std::array<uint16_t, kLanes> bits{};
     hn::StoreU(narrowed(load_up_to(&values[i], count - i), type), kHalfBits, bits.data());
-    copy_strided(bits.data(), 1, target + i * stride, stride, std::min(count - i, kLanes));
+    copy_strided(bits.data(), 1, target + i * stride, stride, std::min<int64_t>(count - i, kLanes));
   }
 }
 

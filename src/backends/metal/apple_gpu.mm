@@ -109,9 +109,11 @@ class AppleGpu final : public Gpu {
       id<MTLBuffer> buffer;
       Buffer view;
     };
-    const auto owner = std::make_shared<Owner>(
-        Owner{buffer, {static_cast<std::byte*>(buffer.contents), bytes, buffer.gpuAddress, (__bridge void*)buffer}});
-    return {owner, &owner->view};
+    @autoreleasepool {  // asking for the contents puts the buffer in it
+      const auto owner = std::make_shared<Owner>(
+          Owner{buffer, {static_cast<std::byte*>(buffer.contents), bytes, buffer.gpuAddress, (__bridge void*)buffer}});
+      return {owner, &owner->view};
+    }
   }
 
   // A format's library is compiled when it is first needed. macOS caches the results.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 
 #include "backends/metal/backend.h"
 #include "backends/metal/rows.h"
@@ -114,20 +115,33 @@ std::set<std::string, std::less<>> barriers_in_the_source() {
   return sites;
 }
 
-// The shipped kernels, with each of their barriers removed in turn, fail the check that they otherwise pass.
+// The shipped kernels give the same logits in any order of their threads, until any one of their barriers is removed.
 TEST(Emulator, CatchesTheRemovalOfEachBarrier) {
   if (!find_format(static_cast<uint32_t>(IQ4_NL::kFormat))) GTEST_SKIP() << "the build has no format with a table";
   test::RandomWeights random(1);
-  const Plan plan =
-      test::random_plan({.formats = {IQ4_NL::kFormat}, .width = 1056, .vocabulary = 70, .layers = 0}, random);
+  const Plan plan = test::random_plan(
+      {.formats = {IQ4_NL::kFormat}, .width = 1056, .vocabulary = 70, .hidden = 64, .norm = NormKind::kLayer}, random);
   BarrierWatch watch;
   Emulator emulator(entry_points(), &watch);
-  ASSERT_EQ(self_check(emulator, &plan), std::nullopt);
+  const auto executor = compile(plan, {.kv_pages = 1}, emulator);
+  const auto logits = [&] {
+    std::vector<Token> tokens(kPageTokens);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    std::vector<float> rows(2 * plan.vocabulary());
+    const int32_t page = 0;
+    SequenceStep prompt{.tokens = std::span(tokens).first(kPageTokens - 2), .pages = {&page, 1}};
+    SequenceStep rest{std::span(tokens).last(2), kPageTokens - 2, {&page, 1}, rows};
+    executor->step({&prompt, 1});
+    executor->step({&rest, 1});
+    return rows;
+  };
+  const std::vector<float> right = logits();
+  ASSERT_TRUE(logits() == right);
   const auto sites = watch.met;
   EXPECT_EQ(sites, barriers_in_the_source());
   for (const std::string& site : sites) {
     watch.removed = site;
-    EXPECT_NE(self_check(emulator, &plan), std::nullopt) << site;
+    EXPECT_FALSE(logits() == right) << site;
   }
 }
 

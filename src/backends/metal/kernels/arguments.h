@@ -174,9 +174,9 @@ struct StoreArguments {
 
 QUERN_CONSTANT int kAttentionThreads = 4 * kLanes;
 QUERN_CONSTANT int kMaxSplits = 16;
-QUERN_CONSTANT int kOneQueryBytes = (kMaxHeadSize + kLanes) * 4;  // for each simdgroup
-QUERN_CONSTANT int kGroupQueries = 32;                            // of a threadgroup for many
-QUERN_CONSTANT int kSheetFloats = 8 * 32 + 8 * 8;                 // each of its simdgroups' own
+QUERN_CONSTANT int kOneQueryBytes = (kMaxHeadSize + 2 * kLanes) * 4;  // for each simdgroup
+QUERN_CONSTANT int kGroupQueries = 32;                                // of a threadgroup for many
+QUERN_CONSTANT int kSheetFloats = 8 * 32 + 8 * 8;                     // each of its simdgroups' own
 
 QUERN_PORTABLE constexpr int keys_at_once(int most_head_size) { return most_head_size > 128 ? 16 : 32; }
 QUERN_PORTABLE constexpr int key_stride(int most_head_size) { return most_head_size + 8; }

@@ -26,8 +26,10 @@ inline void one_query(constant AttentionArguments& call, Thread self) {
   const long kv_head = uint(place.c) / uint(call.heads / call.cache.heads);
 
   const uint fours = uint(divide_up(call.cache.head_size, 4));
-  threadgroup float* weights = self.memory + self.simdgroup * (kOneQueryBytes / 4);
-  threadgroup float4* elements = fours_at(weights + kLanes);
+  // Runs take two arrays of weights in turn, which spares them a second barrier.
+  threadgroup float* both_weights = self.memory + self.simdgroup * (kOneQueryBytes / 4);
+  uint runs = 0;
+  threadgroup float4* elements = fours_at(both_weights + 2 * kLanes);
   const Row row = row_at(call.queries, place, call.cache.head_size);
   for (uint four = self.lane; four < fours; four += kLanes) elements[four] = load(row, 4 * four);
   simdgroup_barrier(mem_flags::mem_threadgroup);
@@ -62,6 +64,7 @@ inline void one_query(constant AttentionArguments& call, Thread self) {
       sums *= fading;
       later_sums *= fading;
 
+      threadgroup float* weights = both_weights + runs++ % 2 * kLanes;
       weights[self.lane] = weight;
       simdgroup_barrier(mem_flags::mem_threadgroup);
       for (uint i = team; own_four < fours && i < min(end - run, uint(kLanes)); i += teams) {
@@ -69,7 +72,6 @@ inline void one_query(constant AttentionArguments& call, Thread self) {
         if (own_four + kLanes < fours)
           later_sums = fma(float4(weights[i]), values.at(run + i, own_four + kLanes), later_sums);
       }
-      simdgroup_barrier(mem_flags::mem_threadgroup);
     }
   }
 

@@ -3,6 +3,8 @@
 
 #include <metal_stdlib>
 
+using namespace metal;
+
 #include "backends/metal/kernels/arguments.h"
 
 #define QUERN_UNROLL _Pragma("clang loop unroll(full)")
@@ -34,8 +36,6 @@
 
 namespace quern {
 namespace msl {
-
-using namespace metal;
 
 struct Thread {
   threadgroup float* memory;
