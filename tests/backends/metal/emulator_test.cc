@@ -127,10 +127,12 @@ TEST(Emulator, CatchesTheRemovalOfEachBarrier) {
   const auto logits = [&] {
     std::vector<Token> tokens(kPageTokens);
     std::iota(tokens.begin(), tokens.end(), 0);
-    std::vector<float> rows(2 * plan.vocabulary());
+    const size_t cut = tokens.size() - 2, vocabulary = plan.vocabulary();
+    std::vector<float> rows(tokens.size() * vocabulary);
     const int32_t page = 0;
-    SequenceStep prompt{.tokens = std::span(tokens).first(kPageTokens - 2), .pages = {&page, 1}};
-    SequenceStep rest{std::span(tokens).last(2), kPageTokens - 2, {&page, 1}, rows};
+    SequenceStep prompt{std::span(tokens).first(cut), 0, {&page, 1}, std::span(rows).first(cut * vocabulary)};
+    SequenceStep rest{
+        std::span(tokens).subspan(cut), static_cast<int>(cut), {&page, 1}, std::span(rows).subspan(cut * vocabulary)};
     executor->step({&prompt, 1});
     executor->step({&rest, 1});
     return rows;
