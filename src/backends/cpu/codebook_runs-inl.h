@@ -120,16 +120,18 @@ struct OpenedRun {
   Words flags;
   const uint32_t* entries;
 
-  // Neighbouring steps that share entries share their look-up, once this is inlined.
-  static HWY_INLINE Words step(const std::byte* bytes, int index) {
+  // Steps come in order. `codes` keeps a look-up for the next, if that has the same entries.
+  static HWY_INLINE Words step(const std::byte* bytes, int index, Words& codes) {
     static_assert(sizeof(OpenedRun) == kBytes);
     constexpr int kEntrySteps = kEntryWeights / 4, kTop = kCodeBits - 1;
     const auto& run = *reinterpret_cast<const OpenedRun*>(bytes);
-    const int entry = index / kEntrySteps, bit = flag_bit(entry * kEntrySteps);
-    const Words on_top =
-        bit <= kTop ? hn::ShiftLeftSame(run.flags, kTop - bit) : hn::ShiftRightSame(run.flags, bit - kTop);
-    const Words codes = hn::OrAnd(look_up_entries(kWords, run.entries, run.indexes[entry / 2] + entry % 2 * kLanes),
-                                  on_top, hn::Set(kWords, (kEntrySteps == 1 ? 0x01010101U : 0x11111111U) << kTop));
+    if (index % kEntrySteps == 0) {
+      const int entry = index / kEntrySteps, bit = flag_bit(index);
+      const Words on_top =
+          bit <= kTop ? hn::ShiftLeftSame(run.flags, kTop - bit) : hn::ShiftRightSame(run.flags, bit - kTop);
+      codes = hn::OrAnd(look_up_entries(kWords, run.entries, run.indexes[entry / 2] + entry % 2 * kLanes), on_top,
+                        hn::Set(kWords, (kEntrySteps == 1 ? 0x01010101U : 0x11111111U) << kTop));
+    }
     const Words in_place = index % kEntrySteps == 0 ? codes : hn::ShiftRight<4>(codes);
     // A byte shuffle on x86 ignores bits 4 to 6, and codes of 3 bits leave bit 7 clear.
     constexpr bool kNeedsMask = kEntrySteps == 2 && (!HWY_ARCH_X86 || HWY_TARGET == HWY_SSE2 || kCodeBits > 3);

@@ -53,6 +53,7 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
     HWY_UNROLL(2)
     for (int part = 0; part < kRunGroups; ++part, factors += kPanelTiles) {
       const ptrdiff_t group = run * kRunGroups + part;
+      Words kept[kTiles]{};
       Ints group_sums[kCount];
       HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) group_sums[i] = inputs[i / kTiles].start(group);
@@ -61,7 +62,7 @@ HWY_INLINE void multiply_in_registers(const ChunkProduct<Inputs>& product, int f
         Words weights[kTiles];
         HWY_UNROLL(4)
         for (int tile = 0; tile < kTiles; ++tile) {
-          weights[tile] = in_register(Run::step(codes.row(tile), part * Inputs::kGroupSteps + step));
+          weights[tile] = in_register(next_step<Run>(codes.row(tile), part * Inputs::kGroupSteps + step, kept[tile]));
         }
         HWY_UNROLL(16)
         for (int i = 0; i < kCount; ++i) {

@@ -45,6 +45,16 @@ constexpr bool kOpensFirst = requires {
   &Run::open;
 };
 
+// Some runs hand a vector on from one step to the next.
+template <class Run>
+HWY_INLINE Words next_step(const std::byte* run, int index, Words& kept) {
+  if constexpr (requires { Run::step(run, index, kept); }) {
+    return Run::step(run, index, kept);
+  } else {
+    return Run::step(run, index);
+  }
+}
+
 template <class Run>
 HWY_INLINE void prefetch_run(const std::byte* run) {
   if constexpr (!requires { Run::kIsInCache; }) prefetch<Run::kBytes>(run + kPrefetchBytes);
@@ -68,9 +78,9 @@ HWY_NOINLINE void unpack_runs(Strided<const std::byte> codes, int tiles, int run
         constexpr int kTogether = std::min(kRunSteps, 8);
         HWY_UNROLL(4)
         for (int first = 0; first < kRunSteps; first += kTogether) {
-          Words together[kTogether];
+          Words together[kTogether], kept = hn::Zero(kWords);
           HWY_UNROLL(8)
-          for (int i = 0; i < kTogether; ++i) together[i] = Run::step(packed, first + i);
+          for (int i = 0; i < kTogether; ++i) together[i] = next_step<Run>(packed, first + i, kept);
           HWY_UNROLL(8)
           for (int i = 0; i < kTogether; ++i) steps[first + i] = together[i];
         }
