@@ -41,7 +41,7 @@ struct ChatOptions {
 
 struct ChatPrompt {
   std::string text;           // to look at: encoding it again would let messages spell control tokens
-  std::vector<Token> tokens;  // with one BOS, if the model expects it or the template writes it
+  std::vector<Token> tokens;  // with exactly one BOS, if the model expects it
 };
 
 // A Jinja template that turns messages into a prompt. Any number of threads may use one, and copies share it.

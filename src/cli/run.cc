@@ -87,7 +87,9 @@ class Run {
   void chat() {
     Session session = session_of(kChatContext);
     std::optional<LineEditor> editor;
+    std::optional<Interrupt> between_turns;  // for a key that is held down
     if (is_typed_) {
+      between_turns.emplace(Interrupt::Calls::kGoOn);
       editor.emplace();
       tell("Ctrl-C stops a reply, Alt-Enter adds a line, /clear starts anew, and /exit or Ctrl-D leaves");
     }

@@ -84,9 +84,10 @@ std::vector<Token> Tokenizer::Tables::encode(std::string_view text, const Litera
     tokens.push_back(match.token);
     if (eats_spaces[match.token]) done += leading_spaces(text.substr(done));
   }
-  if (!add_bos || !bos) return tokens;
-  const auto first_other = std::ranges::find_if(tokens, [&](Token token) { return token != *bos; });
-  if (adds_bos || first_other != tokens.begin()) tokens.insert(tokens.erase(tokens.begin(), first_other), *bos);
+  if (add_bos && adds_bos && bos) {
+    const auto first_other = std::ranges::find_if(tokens, [&](Token token) { return token != *bos; });
+    tokens.insert(tokens.erase(tokens.begin(), first_other), *bos);
+  }
   return tokens;
 }
 

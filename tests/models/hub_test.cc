@@ -229,8 +229,9 @@ TEST_F(Hub, HonoursTheCacheAndOfflineVariables) {
 }
 
 TEST_F(Hub, ChecksASmallFileAgainstGitsName) {
-  const std::string headers = fmt::format("X-Repo-Commit: 1\r\nETag: {}\r\n", tag("config.json"));
-  forced_["config.json"] = reply(200, headers, std::string(files_["config.json"].size(), ' '));
+  const std::string headers = fmt::format("X-Repo-Commit: 1\r\nX-Linked-ETag: {}\r\n", tag("config.json"));
+  forced_["config.json"] = reply(307, headers + "Location: /api/resolve/1/moved\r\n");
+  forced_["moved"] = reply(200, "", std::string(files_["config.json"].size(), ' '));
   EXPECT_THAT(refusal(), HasSubstr("checksum"));
 }
 

@@ -178,6 +178,7 @@ TEST_F(Chat, StopsATemplateAtItsLimits) {
   expect_refusal("{{ 'ab' * 10 ** 12 }}", "limit");
   expect_refusal(repeating("'ab'", "n.v + n.v"), "a text grows past the limit");
   expect_refusal(repeating("[]", "n.v + ['a' * 1000 * 2000]", 200), "512 MiB");
+  expect_refusal("{% set a = 'a' * 1000 * 1000 %}{{ (a + a).rfind(a + 'b') }}", "steps");
   expect_refusal(repeating("[]", "[n.v]"), "100 levels");
   expect_refusal(repeating("[]", "{'a': n.v}.items"), "100 levels");
   expect_refusal("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "500 levels");

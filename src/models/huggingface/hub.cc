@@ -64,14 +64,16 @@ std::string name_from(const HttpHead& reply, std::initializer_list<const char*> 
   throw Error(fmt::format("{} doesn't answer as a model hub does: it sent no valid {}", endpoint(), *headers.begin()));
 }
 
-// What the hub says of a file. It redirects within itself for a renamed model, and elsewhere for a large file's bytes.
+// What the hub says of a file. It redirects within itself for a renamed model and a small file, and elsewhere for a
+// large file's bytes.
 HttpHead describe(const std::string& url) {
   constexpr int kMaxRedirects = 10;
   HttpHead reply = http_head({url, access_token()});
-  for (int i = 0;
-       i < kMaxRedirects && reply.redirect.starts_with(endpoint() + "/") && !reply.headers.contains("x-linked-etag");
-       ++i) {
-    reply = http_head({reply.redirect, access_token()});
+  for (int i = 0; i < kMaxRedirects; ++i) {
+    if (!reply.redirect.starts_with(endpoint() + "/") || reply.headers.contains("x-linked-size")) break;
+    HttpHead next = http_head({reply.redirect, access_token()});
+    for (const char* header : {"x-repo-commit", "x-linked-etag"}) next.headers.insert(reply.headers.extract(header));
+    reply = std::move(next);
   }
   return reply;
 }

@@ -11,6 +11,7 @@ namespace {
 
 using Type = Lexeme::Type;
 constexpr size_t kNowhere = std::string::npos;
+constexpr size_t kMaxNameBytes = 255;  // so that a look-up is one step
 
 // Jinja reads every kind of line ending as \n, and drops a final one.
 std::string with_plain_line_endings(std::string_view source) {
@@ -137,6 +138,7 @@ class Lexer {
       if (next.code != '_' && !is_letter(next.code) && !is_digit(next.code)) break;
       length += next.length;
     }
+    if (length > kMaxNameBytes) refuse("a name is too long");
     return length;
   }
 

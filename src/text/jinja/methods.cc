@@ -54,9 +54,11 @@ Value split(Self self, Given given) {
 }
 
 size_t find_last(std::string_view text, std::string_view wanted) {
-  const size_t at = text.rfind(wanted);
-  spend((text.size() - (at == kNowhere ? 0 : at)) * (wanted.size() + 16) / 64);
-  return at;
+  for (size_t at = text.size() + 1; at-- > 0;) {
+    spend_on_bytes(wanted.size());
+    if (text.substr(at).starts_with(wanted)) return at;
+  }
+  return kNowhere;
 }
 
 Value rsplit(Self self, Given given) {
@@ -226,7 +228,7 @@ constexpr Entry kMappingMethods[] = {
     {"values", values},
 };
 
-Value raise_exception(Given given) { fail("{}", to_text(given.get(0, "message")).bytes()); }
+Value raise_exception(Given given) { fail("{:.1000}", to_text(given.get(0, "message")).bytes()); }
 
 Value strftime_now(Given given) {
   const Value pattern = given.get(0, "format");

@@ -157,7 +157,9 @@ class Renderer {
   }
 
   Value variable(const char* name, Scope& innermost) {
+    int scopes = 0;
     for (Scope* scope = &innermost; scope != nullptr; scope = scope->outer.get()) {
+      if (++scopes % 4 == 0) spend(1);
       if (const Value* value = scope->find(name)) {
         scope->was_read = true;
         return *value;
