@@ -150,19 +150,14 @@ Value count(Self self, Given given) {
   return Value::integer(matches);
 }
 
-// Whether some character is `Wanted`, and none is `Barred`.
-template <bool (*Wanted)(char32_t), bool (*Barred)(char32_t) = nullptr>
-Value consists_of(Self self, Given /*given*/) {
+// Whether some character is wanted, and all others are too, or with `is_barred`, none is barred.
+Value consists_of(Self self, bool (*is_wanted)(char32_t), bool (*is_barred)(char32_t) = nullptr) {
   bool has_one = false;
   for (size_t at = 0; at < self.bytes().size();) {
     spend(1);
     const auto [code, length] = character_at(self.bytes(), at);
-    if constexpr (Barred == nullptr) {
-      if (!Wanted(code)) return Value::boolean(false);
-    } else {
-      if (Barred(code)) return Value::boolean(false);
-    }
-    has_one = has_one || Wanted(code);
+    if (is_barred != nullptr ? is_barred(code) : !is_wanted(code)) return Value::boolean(false);
+    has_one = has_one || is_wanted(code);
     at += length;
   }
   return Value::boolean(has_one);
@@ -183,12 +178,12 @@ constexpr Entry kStringMethods[] = {
     {"find", position<true>},
     {"format", [](Self self, Given given) -> Value { return brace_formatted(self.as_text(), given); }},
     {"index", index},
-    {"isalnum", consists_of<is_alphanumeric>},
-    {"isalpha", consists_of<is_letter>},
-    {"isdigit", consists_of<is_digit>},
-    {"islower", consists_of<is_lower, is_upper>},
-    {"isspace", consists_of<is_space>},
-    {"isupper", consists_of<is_upper, is_lower>},
+    {"isalnum", [](Self self, Given) { return consists_of(self, is_alphanumeric); }},
+    {"isalpha", [](Self self, Given) { return consists_of(self, is_letter); }},
+    {"isdigit", [](Self self, Given) { return consists_of(self, is_digit); }},
+    {"islower", [](Self self, Given) { return consists_of(self, is_lower, is_upper); }},
+    {"isspace", [](Self self, Given) { return consists_of(self, is_space); }},
+    {"isupper", [](Self self, Given) { return consists_of(self, is_upper, is_lower); }},
     {"join", [](Self self, Given given) -> Value { return joined(given.get(0).items(), self.as_text()); }},
     {"lower", [](Self self, Given) -> Value { return lower(self.as_text()); }},
     {"lstrip", strip<true, false>},
