@@ -30,7 +30,8 @@ size_t bytes_of(std::span<const Message> messages, const ChatOptions& options) {
   for (const Message& message : messages) {
     bytes += kFramingBytes + message.role.size() + message.content.size() + message.reasoning.size() +
              message.tool_call_id.size() + message.name.size();
-    for (const auto& [id, name, arguments] : message.tool_calls) bytes += kFramingBytes + id.size() + name.size() + arguments.size();
+    for (const auto& [id, name, arguments] : message.tool_calls)
+      bytes += kFramingBytes + id.size() + name.size() + arguments.size();
   }
   return bytes;
 }

@@ -105,8 +105,9 @@ TEST(Tokenizer, NamesWhatIsWrongWithAVocabulary) {
 
 class EveryKind : public testing::TestWithParam<std::string> {
  protected:
-  Tokenizer tokenizer_ =
-      (GetParam() == "spm" ? sentence_piece().set("add_space_prefix", false) : byte_pair(GetParam())).set("normalizer.nfc", false).build();
+  Tokenizer tokenizer_ = (GetParam() == "spm" ? sentence_piece().set("add_space_prefix", false) : byte_pair(GetParam()))
+                             .set("normalizer.nfc", false)
+                             .build();
 };
 
 TEST_P(EveryKind, LosesNoByteOfInvalidText) {
