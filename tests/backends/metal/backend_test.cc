@@ -122,6 +122,17 @@ TEST(Metal, OperationsTakeOnlyTheDevicesMemory) {
   EXPECT_THAT([&] { allocate(kEmulator, SIZE_MAX); }, ThrowsMessage<Error>(HasSubstr("out of memory")));
 }
 
+TEST(Metal, TheBenchmarksKernelsStayInBounds) {
+  constexpr size_t kBytes = 1 << 20;
+  const std::unique_ptr workbench = open_workbench(gpu_of(kEmulator));
+  const Workbench::Memory from = workbench->allocate(kBytes), to = workbench->allocate(kBytes);
+  for (size_t i = 0; i < kBytes; ++i) from.get()[i] = static_cast<std::byte>(i % 251);
+  workbench->stream_copy(to.get(), from.get(), kBytes);
+  EXPECT_TRUE(std::equal(from.get(), from.get() + kBytes, to.get()));
+  EXPECT_NO_THROW(workbench->stream_read(from.get(), kBytes));
+  EXPECT_NO_THROW(workbench->multiply(false));
+}
+
 TEST(Metal, TilesAreNearTheSizeOfTheirBlocks) {
   constexpr int64_t kRows = 8, kColumns = 2048;
   for (const FormatInfo& info : all_formats()) {
