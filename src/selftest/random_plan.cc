@@ -45,12 +45,20 @@ class PlanMaker {
     return {kind, 1e-5F, random_.vector(size, 1, 0.2F), bias(kind == NormKind::kLayer ? size : 0)};
   }
 
+  // Each group of a random K-quant block has a large mean of its own. Without these signs, an embedding's would meet
+  // those of the weights, and queries, keys and hidden units would come out four times too large.
+  Norm step_norm() {
+    Norm made = norm(shape_.norm, shape_.width);
+    for (int i = 0; i < shape_.width; i += 2) made.gain[i] *= -1;
+    return made;
+  }
+
   AttentionStep attention() {
     const int query_width = shape_.heads * shape_.head_size;
     const int kv_width = shape_.kv_heads * shape_.head_size;
     // Head norms must have something to undo.
     const float gain = shape_.head_norms ? 3 : 1;
-    AttentionStep step{.norm = norm(shape_.norm, shape_.width),
+    AttentionStep step{.norm = step_norm(),
                        .query = projection(query_width, shape_.width, gain),
                        .key = projection(kv_width, shape_.width, gain),
                        .value = projection(kv_width, shape_.width),
@@ -70,7 +78,7 @@ class PlanMaker {
   }
 
   FeedForwardStep feed_forward() {
-    return {.norm = norm(shape_.norm, shape_.width),
+    return {.norm = step_norm(),
             .gate = shape_.gated ? std::optional(projection(shape_.hidden, shape_.width)) : std::nullopt,
             .up = projection(shape_.hidden, shape_.width),
             .down = projection(shape_.width, shape_.hidden, kStepGain),
@@ -83,7 +91,7 @@ class PlanMaker {
     std::vector<float> bias(experts, -1000);
     for (int i = 0; i < shape_.used; ++i) bias[experts - 1 - i * experts / shape_.used] = 0;
     const float gain = kStepGain / unit_gain(shape_.used);  // makes up for taking a mean
-    return {.norm = norm(shape_.norm, width),
+    return {.norm = step_norm(),
             .router = {random_.matrix(shape_.router, experts, width, unit_gain(width)), bias},
             .gate = matrix(experts * hidden, width, unit_gain(width)),
             .up = matrix(experts * hidden, width, unit_gain(width)),

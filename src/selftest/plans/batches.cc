@@ -121,6 +121,24 @@ TEST_F(PlanBatches, OfLongRowsGiveTheSameBitsAsAlone) {
 
 TEST_F(PlanBatches, Of20GiveTheSameBitsAsAlone) { expect_same_alone_and_together({quantized_plan(), device_}, 20); }
 
+// Kernels for many sequences come in several widths.
+TEST_F(PlanBatches, OfAnySizeGiveTheSameBitsAsAlone) {
+  constexpr int kMost = 131;
+  Trial trial(plan_of({.formats = {Q4_K::kFormat}, .vocabulary = 101, .kv_heads = 1, .hidden = 256}), device_,
+              {.kv_pages = kMost});
+  std::vector<Sequence> sequences(kMost);
+  for (int i = 0; i < kMost; ++i) sequences[i] = trial.sequence({i % 101});
+  const Trial::Logits alone = trial.step({{&sequences.back(), 1}})[0];
+  for (const int count : {4, 7, 16, 41, 57, 65, 90, 113, kMost}) {
+    std::vector<Feed> feeds;
+    for (Sequence& sequence : std::span(sequences).last(count)) {
+      sequence.position = 0;
+      feeds.push_back({&sequence, 1});
+    }
+    EXPECT_TRUE(same_bits(trial.step(feeds).back(), alone)) << count << " sequences";
+  }
+}
+
 TEST_F(PlanBatches, LongAndShortContextsGiveTheSameBitsAsAlone) {
   Trial trial(plan_of({.width = 64, .heads = 2, .kv_heads = 1, .hidden = 64}), device_);
   Sequence long_one = trial.random_sequence(901);

@@ -19,6 +19,8 @@ constexpr double kMeanDeviationsAllowed = 2;
 constexpr double kDeviationsAllowed = 4.5 * kMeanDeviationsAllowed;
 // From this many logits on, their root mean square error is steady enough to judge.
 constexpr size_t kManyLogits = 100;
+// From this length on, CUDA takes a prompt through other kernels.
+constexpr int kLongPrompt = 65;
 
 size_t pages_for(size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
@@ -47,6 +49,7 @@ Trial::Trial(Plan plan, Device device, const ExecutorOptions& options)
     : plan_(std::move(plan)),
       executor_(compile(plan_, options, device)),
       noise_(rounding_noise(plan_, device, options.cache_type)),
+      has_long_prompt_kernels_(device.kind == DeviceKind::kCuda),
       free_pages_(options.kv_pages) {
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
   std::shuffle(free_pages_.begin(), free_pages_.end(), random_);
@@ -109,6 +112,12 @@ void Trial::feed(Sequence& sequence, int tokens) {
 }
 
 void Trial::run(const std::vector<int>& pieces) {
+  run_one(pieces);
+  const bool has_positions = !plan_.position_embedding || plan_.position_embedding->rows >= kLongPrompt;
+  if (has_long_prompt_kernels_ && std::ranges::max(pieces) < kLongPrompt && has_positions) run_one({kLongPrompt});
+}
+
+void Trial::run_one(const std::vector<int>& pieces) {
   Sequence sequence = random_sequence(std::reduce(pieces.begin(), pieces.end()));
   for (const int tokens : pieces) feed(sequence, tokens);
   release(sequence);

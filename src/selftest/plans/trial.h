@@ -54,15 +54,18 @@ class Trial {
   std::vector<Logits> step(const std::vector<Feed>& feeds);
   // Feeds one sequence alone, in as few steps as the device allows.
   void feed(Sequence& sequence, int tokens);
-  // Feeds a random sequence in pieces of these lengths.
+  // Feeds a random sequence in pieces of these lengths, and a long prompt if they leave out the device's kernels for
+  // one.
   void run(const std::vector<int>& pieces);
 
  private:
+  void run_one(const std::vector<int>& pieces);
   void compare(std::span<const float> actual, const Sequence& sequence) const;
 
   Plan plan_;
   std::unique_ptr<Executor> executor_;
   double noise_;
+  bool has_long_prompt_kernels_;
   std::vector<int32_t> free_pages_;
   std::mt19937 random_;
 };
