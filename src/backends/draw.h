@@ -19,6 +19,8 @@ constexpr Token kNoToken = -1;
 struct TokenCount {
   Token token;
   int count;
+
+  bool operator==(const TokenCount&) const = default;
 };
 
 struct Draw {

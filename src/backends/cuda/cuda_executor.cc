@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "backends/cuda/decode/decode.h"
 #include "backends/cuda/decode/timeline.h"
+#include "backends/cuda/form.h"
 #include "backends/cuda/mailbox.h"
 #include "backends/cuda/prefill/prefill_chain.h"
-#include "backends/cuda/sampler.h"
+#include "backends/cuda/request.h"
 #include "backends/cuda/wide/wide_chain.h"
 #include "quern/error.h"
 
@@ -18,21 +20,16 @@ namespace {
 
 constexpr int kMaxStepTokens = 4096;
 
-// What a group of sequences asks for, as the arrays that the kernels read.
-struct Request {
-  std::vector<TokenSlot> slots;
-  std::vector<int32_t> pages;
-  std::vector<AttentionTask> tasks;
-  std::vector<int> rows;             // the tokens that need logits
-  std::vector<float*> destinations;  // of each row on the host, or null
-  std::vector<DrawTask> draws;
-  std::vector<size_t> draw_rows;
-  std::vector<TokenCount> seen;
+// What a request needs for as long as the device works on it.
+struct Turn {
+  explicit Turn(int sequences) : memory(allocate_pinned(sequences * sizeof(Token))) {}
 
-  void clear() {
-    const auto clear_all = [](auto&... arrays) { (arrays.clear(), ...); };
-    clear_all(slots, pages, tasks, rows, destinations, draws, draw_rows, seen);
-  }
+  // The sampler writes here directly.
+  [[nodiscard]] Token* answers() const { return reinterpret_cast<Token*>(memory.get()); }
+
+  PinnedMemory memory;
+  Mailbox mailbox;
+  Mark end;
 };
 
 class CudaExecutor final : public Executor {
@@ -41,159 +38,168 @@ class CudaExecutor final : public Executor {
       : queue_(device),
         arena_(queue_.stream()),
         max_tokens_(static_cast<int>(std::clamp<int64_t>(int64_t{options.kv_pages} * kPageTokens, 1, kMaxStepTokens))),
-        max_sequences_(std::clamp(options.kv_pages, 1, WideChain::kMaxTokens)),
-        logit_rows_(std::max(max_sequences_, Operands::kBlockTokens)),
-        model_(upload_model(plan, options.kv_pages, queue_, arena_)),
-        batch_(allocate_batch()),
+        wide_tokens_(std::clamp(options.kv_pages, kLongestShort, WideChain::kMaxTokens)),
+        logit_rows_(std::max(wide_tokens_, Operands::kBlockTokens)),
+        model_(upload_model(plan, options, queue_, arena_)),
         sampler_(allocate_logits()),
-        decode_(queue_, arena_, model_.stages, batch_, sampler_.logits, sampler_.stride),
-        wide_(queue_, arena_, model_, max_sequences_),
+        batch_(allocate_batch()),
+        decode_(queue_, arena_, model_, batch_, sampler_),
+        wide_(queue_, arena_, model_, wide_tokens_),
         prefill_(queue_, arena_, model_, max_tokens_),
-        answers_(allocate_pinned(max_tokens_ * sizeof(Token))) {
+        turn_(max_tokens_),
+        other_turn_(max_tokens_) {
     if (timeline_path_ != nullptr) {
       timeline_ = arena_.zeros<uint64_t>(model_.stages.size() * queue_.multiprocessors() * kMoments);
       decode_.record_timeline(timeline_);
     }
     queue_.wait();
   }
+  CudaExecutor(const CudaExecutor&) = delete;
+  CudaExecutor& operator=(const CudaExecutor&) = delete;
+  // A step that was started ahead may still run.
+  ~CudaExecutor() override { cudaStreamSynchronize(queue_.stream()); }
 
   [[nodiscard]] int max_step_tokens() const override { return max_tokens_; }
 
-  // A sequence's own length picks its kernels, so its results don't depend on the rest of the batch.
   void step(std::span<SequenceStep> batch) override {
     const Launch launch({DeviceKind::kCuda, queue_.device()}, {queue_.stream()});
-    group_.clear();
-    for (SequenceStep& sequence : batch) {
-      if (sequence.tokens.size() == 1) group_.push_back(&sequence);
-      if (std::ssize(group_) == max_sequences_) run_group(launch, true);
+    const bool continues = std::ranges::all_of(batch, &SequenceStep::continues) && timeline_ == nullptr;
+    for (const Length length : {Length::kOneToken, Length::kShort, Length::kLong}) {
+      size_t tokens = 0;
+      group_.clear();
+      for (SequenceStep& sequence : batch) {
+        if (length_of(sequence) != length) continue;
+        if (length != Length::kLong && std::cmp_greater(tokens + sequence.tokens.size(), wide_tokens_)) {
+          run(launch, false);
+          group_.clear();
+          tokens = 0;
+        }
+        group_.push_back(&sequence);
+        tokens += sequence.tokens.size();
+      }
+      if (!group_.empty()) run(launch, continues && group_.size() == batch.size());
     }
-    run_group(launch, true);
-    for (SequenceStep& sequence : batch) {
-      if (sequence.tokens.size() > 1) group_.push_back(&sequence);
-    }
-    run_group(launch, false);
   }
 
  private:
+  DrawArguments allocate_logits() {
+    const int stride = model_.output().matrix.row_tiles * kTileRows;
+    return {.logits = arena_.zeros<float>(static_cast<size_t>(logit_rows_) * stride),
+            .stride = stride,
+            .vocabulary = model_.vocabulary,
+            .states = arena_.zeros<DrawState>(logit_rows_),
+            .drawn = arena_.zeros<Token>(max_tokens_)};
+  }
+
   Batch allocate_batch() {
     const size_t tokens = max_tokens_;
-    return {.residual = arena_.zeros<float>(tokens * model_.residual_stride()),
+    return {.drawn = sampler_.drawn,
+            .residual = arena_.zeros<float>(tokens * model_.residual_stride()),
             .residual_stride = model_.residual_stride(),
             .rotations = arena_.zeros<float2>(tokens * model_.rotations),
             .rotation_stride = model_.rotations};
   }
 
-  DrawArguments allocate_logits() {
-    const int stride = model_.output().matrix.row_tiles * kTileRows;
-    return {.logits = arena_.zeros<float>(static_cast<size_t>(logit_rows_) * stride),
-            .stride = stride,
-            .vocabulary = model_.vocabulary};
-  }
-
-  [[nodiscard]] Token* answer(size_t index) const { return reinterpret_cast<Token*>(answers_.get()) + index; }
-
-  void add_to_request(const SequenceStep& sequence, Token* answer, bool is_decode) {
-    Request& request = request_;
-    const int tokens = static_cast<int>(sequence.tokens.size()), first_token = static_cast<int>(request.slots.size());
-    for (int i = 0; i < tokens; ++i) {
-      request.slots.push_back(
-          {sequence.tokens[i], sequence.position + i, static_cast<int>(request.pages.size()), i + 1 == tokens});
+  // If the group continues, its next step is queued before this one ends, so the device never waits for the host.
+  // Should the caller then want another, that one has only written to the cache past the ends of its sequences.
+  void run(const Launch& launch, bool continues) {
+    request_.describe(group_, model_.vocabulary, logit_rows_);
+    std::swap(turn_, other_turn_);
+    if (!std::exchange(is_ahead_, false) || request_ != ahead_) start(launch, request_, turn_);
+    const bool runs_ahead = continues && request_.can_continue();
+    if (runs_ahead) {
+      ahead_ = request_;
+      ahead_.continue_with_drawn();
+      start(launch, ahead_, other_turn_);
     }
-    const auto pages = sequence.pages.first(divide_up(sequence.position + tokens, kPageTokens));
-    request.pages.insert(request.pages.end(), pages.begin(), pages.end());
-    if (!is_decode) prefill_.add_tasks(first_token, tokens, request.tasks);
-
-    const int wanted = static_cast<int>(sequence.logits.size() / model_.vocabulary);
-    const int rows = std::max(wanted, is_decode || sequence.draw ? 1 : 0);
-    for (int i = 0; i < rows; ++i) {
-      request.rows.push_back(first_token + tokens - rows + i);
-      request.destinations.push_back(wanted > 0 ? &sequence.logits[static_cast<size_t>(i) * model_.vocabulary]
-                                                : nullptr);
-    }
-    if (!sequence.draw) return;
-    const Draw& draw = *sequence.draw;
-    request.draw_rows.push_back(request.rows.size() - 1);
-    request.draws.push_back({draw.sampling, draw.position, static_cast<int>(request.draw_rows.back() % logit_rows_),
-                             static_cast<int>(request.seen.size()), static_cast<int>(draw.seen.size()), answer});
-    request.seen.insert(request.seen.end(), draw.seen.begin(), draw.seen.end());
-  }
-
-  void run_group(const Launch& launch, bool is_decode) {
-    if (group_.empty()) return;
-    request_.clear();
-    for (size_t i = 0; i < group_.size(); ++i) add_to_request(*group_[i], answer(i), is_decode);
-    const AttentionTask* tasks = nullptr;
-    const int* rows = nullptr;
-    std::tie(batch_.slots, batch_.pages, tasks, rows, sampler_.tasks, sampler_.seen) = mailbox_.send(
-        queue_, request_.slots, request_.pages, request_.tasks, request_.rows, request_.draws, request_.seen);
-    batch_.tokens = static_cast<int>(request_.slots.size());
-
-    embed(launch, model_.embeddings, batch_);
-    if (is_decode && batch_.tokens <= (model_.has_experts ? 1 : kMaxDecodeTokens)) {
-      decode();
-    } else if (is_decode) {
-      wide_.run(launch, batch_, request_.slots, sampler_.logits, sampler_.stride);
-      deliver(0, request_.rows.size());
-      queue_.wait();
-    } else {
-      prefill(launch, {tasks, request_.tasks.size()}, {rows, request_.rows.size()});
-    }
+    turn_.end.wait();
     for (size_t i = 0; i < group_.size(); ++i) {
-      if (group_[i]->draw) group_[i]->drawn = *answer(i);
+      if (group_[i]->draw) group_[i]->drawn = turn_.answers()[i];
+      if (runs_ahead) ahead_.slots[i].token = turn_.answers()[i];
     }
-    group_.clear();
+    is_ahead_ = runs_ahead;
+    if (timeline_ != nullptr && request_.length == Length::kOneToken)
+      write_timeline(timeline_path_, timeline_, model_.stages, queue_.multiprocessors());
   }
 
-  void decode() {
-    decode_.launch(batch_, request_.slots);
-    deliver(0, request_.rows.size());
-    queue_.mark();
-    decode_.clear();
-    queue_.wait_for_mark();
-    if (timeline_ != nullptr) write_timeline(timeline_path_, timeline_, model_.stages, queue_.multiprocessors());
+  void start(const Launch& launch, const Request& request, Turn& turn) {
+    turn.end.wait();  // for a step that was started ahead in vain
+    batch_.tokens = static_cast<int>(request.slots.size());
+    sampler_.answers = turn.answers();
+    if (request.length != Length::kOneToken) {
+      prefill(launch, request, turn.mailbox);
+    } else if (decode_.takes(batch_.tokens) && !request.wants_logits()) {
+      std::tie(batch_.pages, sampler_.seen) = turn.mailbox.send(queue_, request.pages, request.seen);
+      decode_.launch(batch_, request.slots, sampler_, request.draws);
+    } else {
+      decode_and_deliver(launch, request, turn.mailbox);
+    }
+    turn.end.set(queue_);
   }
 
-  void prefill(const Launch& launch, std::span<const AttentionTask> tasks, std::span<const int> rows) {
-    prefill_.run(launch, batch_, tasks);
-    for (size_t first = 0; first < rows.size(); first += logit_rows_) {
-      const size_t end = std::min(first + logit_rows_, rows.size());
-      prefill_.write_logits(launch, batch_, rows.subspan(first, end - first), sampler_.logits, sampler_.stride);
-      deliver(first, end);
+  void decode_and_deliver(const Launch& launch, const Request& request, Mailbox& mailbox) {
+    const DrawTask* draws = nullptr;
+    std::tie(batch_.slots, batch_.pages, draws, sampler_.seen) =
+        mailbox.send(queue_, request.slots, request.pages, request.draws, request.seen);
+    if (decode_.takes(batch_.tokens)) {
+      decode_.launch(batch_, request.slots, sampler_, {});
+    } else {
+      embed(launch, model_.embeddings, batch_);
+      wide_.run(launch, batch_, request.slots, sampler_.logits, sampler_.stride);
     }
-    queue_.wait();
+    deliver(launch, request, draws, 0, request.rows.size());
+  }
+
+  void prefill(const Launch& launch, const Request& request, Mailbox& mailbox) {
+    const std::vector<AttentionTask> host_tasks = prefill_.tasks_for(request.slots);
+    const AttentionTask* tasks = nullptr;
+    const DrawTask* draws = nullptr;
+    const int* rows = nullptr;
+    std::tie(batch_.slots, batch_.pages, tasks, rows, draws, sampler_.seen) =
+        mailbox.send(queue_, request.slots, request.pages, host_tasks, request.rows, request.draws, request.seen);
+    embed(launch, model_.embeddings, batch_);
+    if (request.length == Length::kShort) {
+      wide_.run_prompts(launch, batch_, prefill_, {tasks, host_tasks.size()});
+    } else {
+      prefill_.run(launch, batch_, {tasks, host_tasks.size()});
+    }
+    for (size_t first = 0; first < request.rows.size(); first += logit_rows_) {
+      const size_t end = std::min(first + logit_rows_, request.rows.size());
+      prefill_.write_logits(launch, batch_, {rows + first, end - first}, sampler_.logits, sampler_.stride);
+      deliver(launch, request, draws, first, end);
+    }
   }
 
   // Copies out and draws from the request's rows that are on the device now. A draw spoils its row, so it comes last.
-  void deliver(size_t first, size_t end) {
+  void deliver(const Launch& launch, const Request& request, const DrawTask* draws, size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
-      if (request_.destinations[row] == nullptr) continue;
-      check(cudaMemcpyAsync(request_.destinations[row], sampler_.logits + (row - first) * sampler_.stride,
+      if (request.destinations[row] == nullptr) continue;
+      check(cudaMemcpyAsync(request.destinations[row], sampler_.logits + (row - first) * sampler_.stride,
                             model_.vocabulary * sizeof(float), cudaMemcpyDeviceToHost, queue_.stream()),
             "reading logits");
     }
-    const auto draws_before = [&](size_t row) {
-      return std::ranges::lower_bound(request_.draw_rows, row) - request_.draw_rows.begin();
+    const auto first_draw_from = [&](size_t row) {
+      return draws + (std::ranges::lower_bound(request.draw_rows, row) - request.draw_rows.begin());
     };
-    DrawArguments arguments = sampler_;
-    arguments.tasks += draws_before(first);
-    draw_tokens(queue_, arguments, static_cast<int>(draws_before(end) - draws_before(first)));
+    draw_tokens(launch, sampler_, {first_draw_from(first), first_draw_from(end)});
   }
 
   Queue queue_;
   Arena arena_;
   int max_tokens_;
-  int max_sequences_;  // that decode together; each has a page of its own
-  int logit_rows_;     // on the device at a time
+  int wide_tokens_;  // no more sequences can decode together than there are pages
+  int logit_rows_;   // on the device at a time
   DeviceModel model_;
-  Batch batch_;
   DrawArguments sampler_;
+  Batch batch_;
   DecodeKernel decode_;
   WideChain wide_;
   PrefillChain prefill_;
-  PinnedMemory answers_;  // the sampler writes here directly
-  Mailbox mailbox_;
+  Turn turn_, other_turn_;
   std::vector<SequenceStep*> group_;
   Request request_;
+  Request ahead_;  // what the other turn has started on, if `is_ahead_`
+  bool is_ahead_ = false;
   const char* timeline_path_ = std::getenv("QUERN_CUDA_TIMELINE");
   uint64_t* timeline_ = nullptr;
 };
@@ -215,9 +221,13 @@ std::string device_name(int device) { return properties_of(device).name; }
 
 std::optional<std::string> obstacle(int device, const Plan* plan) {
   const cudaDeviceProp properties = properties_of(device);
-  if (properties.major != 9) {
-    return fmt::format("its kernels need compute capability 9.0 (H100, H200), not {}.{}", properties.major,
+  if (properties.major < 8) {
+    return fmt::format("its kernels need compute capability 8.0 or more, not {}.{}", properties.major,
                        properties.minor);
+  }
+  if (const Launch current({DeviceKind::kCuda, device}, {}); loaded_form() == Form::kNone) {
+    return fmt::format("this build has no kernels for compute capability {}.{}; see QUERN_CUDA_ARCHITECTURES",
+                       properties.major, properties.minor);
   }
   return plan != nullptr ? plan_obstacle(*plan) : std::nullopt;
 }

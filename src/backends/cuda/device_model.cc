@@ -8,7 +8,6 @@
 
 #include "backends/cuda/decode/decode.h"
 #include "backends/cuda/products/wide_product.h"
-#include "backends/cuda/sampler.h"
 #include "backends/cuda/tiles/pack.h"
 
 namespace quern::cuda {
@@ -33,8 +32,8 @@ float scale_for(const Norm& norm) {
 
 class ModelBuilder {
  public:
-  ModelBuilder(int kv_pages, const Queue& queue, Arena& arena)
-      : kv_pages_(kv_pages), arena_(arena), packer_(arena), multiprocessors_(queue.multiprocessors()) {}
+  ModelBuilder(const ExecutorOptions& options, const Queue& queue, Arena& arena)
+      : options_(options), arena_(arena), packer_(arena), multiprocessors_(queue.multiprocessors()) {}
 
   DeviceModel build(const Plan& plan) {
     for (const Step& step : plan.steps) std::visit([&](const auto& one) { add(one); }, step);
@@ -45,6 +44,7 @@ class ModelBuilder {
                          plan.position_embedding ? pack_table(*plan.position_embedding) : PackedMatrix{},
                          arena_.upload(frequencies_)};
     model_.rotations = static_cast<int>(frequencies_.size());
+    model_.cache_type = options_.cache_type;
     model_.vocabulary = plan.vocabulary();
     return std::move(model_);
   }
@@ -54,7 +54,9 @@ class ModelBuilder {
     add_normed(step.norm, {&step.query, &step.key, &step.value}, Epilogue::kStore);
     const PackedMatrix heads = model_.stages.back().product.matrix;
     const Attention attention{
-        .cache = arena_.zeros<std::byte>(kv_pages_ * cache_page_bytes(CacheType::kF16, step.kv_heads, step.head_size)),
+        .cache = arena_.zeros<std::byte>(options_.kv_pages *
+                                         cache_page_bytes(options_.cache_type, step.kv_heads, step.head_size)),
+        .cache_type = options_.cache_type,
         .query_norm = upload(step.query_norm),
         .key_norm = upload(step.key_norm),
         .heads = step.heads,
@@ -143,7 +145,7 @@ class ModelBuilder {
     return start;
   }
 
-  int kv_pages_;
+  ExecutorOptions options_;
   Arena& arena_;
   Packer packer_;
   int multiprocessors_;
@@ -156,8 +158,6 @@ class ModelBuilder {
 std::optional<std::string> plan_obstacle(const Plan& plan) {
   if (plan.width() % 4 != 0)
     return fmt::format("its kernels need a width that is a multiple of 4, not {}", plan.width());
-  if (plan.vocabulary() > kMaxVocabulary)
-    return fmt::format("its sampler takes at most {} tokens, not {}", kMaxVocabulary, plan.vocabulary());
   int stages = 1;
   for (const Step& step : plan.steps) {
     const auto* attention = std::get_if<AttentionStep>(&step);
@@ -177,8 +177,8 @@ std::optional<std::string> plan_obstacle(const Plan& plan) {
   return std::nullopt;
 }
 
-DeviceModel upload_model(const Plan& plan, int kv_pages, const Queue& queue, Arena& arena) {
-  return ModelBuilder(kv_pages, queue, arena).build(plan);
+DeviceModel upload_model(const Plan& plan, const ExecutorOptions& options, const Queue& queue, Arena& arena) {
+  return ModelBuilder(options, queue, arena).build(plan);
 }
 
 }  // namespace quern::cuda

@@ -14,6 +14,7 @@ struct DeviceModel {
   int rotations;              // for each token
   int vocabulary;
   bool has_experts;
+  CacheType cache_type;
 
   [[nodiscard]] int residual_stride() const { return embeddings.tokens.column_tiles * kTileColumns; }
   [[nodiscard]] const Product& output() const { return stages.back().product; }
@@ -22,6 +23,6 @@ struct DeviceModel {
 // Why the kernels can't run this plan, or nothing if they can.
 std::optional<std::string> plan_obstacle(const Plan& plan);
 
-DeviceModel upload_model(const Plan& plan, int kv_pages, const Queue& queue, Arena& arena);
+DeviceModel upload_model(const Plan& plan, const ExecutorOptions& options, const Queue& queue, Arena& arena);
 
 }  // namespace quern::cuda

@@ -1,7 +1,10 @@
 #include "backends/cuda/launch.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <mutex>
+
+#include "backends/cuda/form.h"
 
 namespace quern::cuda {
 namespace {
@@ -11,7 +14,8 @@ constexpr uint64_t kKeptBytes = uint64_t{1} << 30;
 
 struct DeviceState {
   int multiprocessors = 0, shared_bytes = 0;
-  std::once_flag has_pool;
+  std::once_flag has_form, has_pool;
+  Form form{};
   cudaMemPool_t pool = nullptr;  // lasts as long as the process
 };
 
@@ -62,7 +66,17 @@ Launch::~Launch() {
 }
 
 int Launch::multiprocessors() const { return state_of(device_).multiprocessors; }
-int Launch::shared_bytes() const { return state_of(device_).shared_bytes; }
+
+int Launch::shared_bytes() const {
+  const int most = state_of(device_).shared_bytes;
+  return is_hopper() ? most : std::min(most, kPortableSharedBytes);
+}
+
+bool Launch::is_hopper() const {
+  DeviceState& state = state_of(device_);
+  std::call_once(state.has_form, [&] { state.form = loaded_form(); });
+  return state.form == Form::kHopper;
+}
 
 Scratch::Scratch(const Launch& launch, size_t bytes) : stream_(launch.stream()) {
   if (bytes == 0) return;

@@ -19,6 +19,8 @@ class Launch {
   [[nodiscard]] int multiprocessors() const;
   // The most that a block can ask for.
   [[nodiscard]] int shared_bytes() const;
+  // Whether it has Hopper's form of the kernels (form.h).
+  [[nodiscard]] bool is_hopper() const;
 
  private:
   int device_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
@@ -8,7 +9,7 @@
 
 namespace quern::cuda {
 
-// Takes a launch's small arrays to the device in one copy.
+// Takes a launch's small arrays to the device in one copy, or in none if they are there already.
 class Mailbox {
  public:
   // Gives the arrays' copies. They last until the next call, by which the device must be done with them.
@@ -16,14 +17,18 @@ class Mailbox {
   std::tuple<const T*...> send(const Queue& queue, const std::vector<T>&... arrays) {
     const size_t bytes = (padded_bytes(arrays) + ...);
     if (bytes > capacity_) {
+      capacity_ = sent_ = 0;
       host_ = allocate_pinned(2 * bytes);
       device_ = allocate_device(2 * bytes);
       capacity_ = 2 * bytes;
     }
     size_t used = 0;
     const std::tuple<const T*...> copies{append(arrays, used)...};
-    check(cudaMemcpyAsync(device_.get(), host_.get(), bytes, cudaMemcpyHostToDevice, queue.stream()),
-          "sending a batch to the GPU");
+    if (bytes > sent_) {
+      check(cudaMemcpyAsync(device_.get(), host_.get(), bytes, cudaMemcpyHostToDevice, queue.stream()),
+            "sending a batch to the GPU");
+      sent_ = bytes;
+    }
     return copies;
   }
 
@@ -35,13 +40,16 @@ class Mailbox {
 
   template <class T>
   const T* append(const std::vector<T>& array, size_t& used) {
-    std::uninitialized_copy(array.begin(), array.end(), reinterpret_cast<T*>(host_.get() + used));
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(array));
+    if (used + bytes.size() > sent_ || !std::equal(bytes.begin(), bytes.end(), host_.get() + used)) sent_ = 0;
+    std::ranges::copy(bytes, host_.get() + used);
     return reinterpret_cast<const T*>(device_.get() + std::exchange(used, used + padded_bytes(array)));
   }
 
   PinnedMemory host_;
   DeviceMemory device_;
   size_t capacity_ = 0;
+  size_t sent_ = 0;  // how far the device's bytes equal the host's
 };
 
 }  // namespace quern::cuda

@@ -1,15 +1,17 @@
 // Launches that may start while the previous kernel of the stream still runs, which hides the gap between them.
+// Only Hopper's do.
 #pragma once
 
 #include <atomic>
 
+#include "backends/cuda/form.h"
 #include "backends/cuda/launch.h"
 
 namespace quern::cuda {
 
 // Before this, a kernel may touch only memory that never changes. It also lets the next kernel start.
 __device__ inline void await_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" : : : "memory");
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" : : : "memory");
 }
 
 template <auto kKernel, class... Arguments>
@@ -24,7 +26,8 @@ void launch_overlapped(const Launch& launch, dim3 blocks, int threads, size_t sh
   }
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t configuration{blocks, dim3(threads), shared_bytes, launch.stream(), &overlap, 1};
+  const cudaLaunchConfig_t configuration{blocks,          dim3(threads), shared_bytes,
+                                         launch.stream(), &overlap,      launch.is_hopper() ? 1U : 0U};
   check(cudaLaunchKernelEx(&configuration, kKernel, arguments...), "launching a kernel");
 }
 

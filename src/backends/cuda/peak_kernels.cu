@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads) multiply_randomly() {
   constexpr int kWords = kColumns * kTerms * kMultiplies / 2;
   __shared__ __align__(kBlockBytes) uint32_t pairs[kWords];
   for (int i = threadIdx.x; i < kWords; i += blockDim.x) pairs[i] = random_pair(i);
-  cutlass::arch::fence_view_async_shared();
+  fence_for_hardware();
   __syncthreads();
 
   const SharedOperand<kBlockBytes, 2 * kMultiplies * kBlockBytes> b(pairs);
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads) multiply_randomly() {
   for (int step = 0; step < kSteps; ++step) {
     multiply_and_wait(sums, [&]() QUERN_INLINE {
 #pragma unroll
-      for (int i = 0; i < kMultiplies; ++i) group_mma<Major::K>(sums, a, b.step(i));
+      for (int i = 0; i < kMultiplies; ++i) group_mma<Major::K>(sums, a, b, i);
     });
   }
   if (sums[0] == 1) sink = sums[1];

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cuda_fp16.h>
-#include <cutlass/arch/barrier.h>
 
 #include <utility>
 
+#include "backends/cuda/form.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/stage.h"
 
@@ -15,8 +15,6 @@
 namespace quern::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffff;
-
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // With QUERN_FRESH_THREAD_INDEX, it is read at each use. In a long loop, the compiler would otherwise work out all that
 // follows from it beforehand, and spill that.
@@ -39,7 +37,7 @@ __device__ T uniform(T value) {
   return static_cast<T>(__shfl_sync(kAllLanes, static_cast<int>(value), 0));
 }
 
-__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+__device__ inline int warp_index() { return uniform(static_cast<int>(thread_index() / kWarpSize)); }
 // In a tensor-core fragment, the four lanes of a quad share a row.
 __device__ inline int quad_index() { return static_cast<int>(thread_index() % kWarpSize / 4); }
 __device__ inline int place_in_quad() { return thread_index() % 4; }
@@ -51,7 +49,11 @@ __device__ inline uint32_t round_pair(float low, float high) { return as_bits(__
 __device__ inline float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
 __device__ inline void add_without_waiting(float2* address, float2 values) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" : : "l"(address), "f"(values.x), "f"(values.y));
+  if constexpr (kIsHopper) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" : : "l"(address), "f"(values.x), "f"(values.y));
+  } else {
+    atomicAdd(&address->x, values.x), atomicAdd(&address->y, values.y);
+  }
 }
 
 __device__ inline uint32_t word_of(const uint4& vector, int index) {
@@ -97,26 +99,45 @@ __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// L2 eviction policies, as CuTe's CacheHintSm90 encodes them.
-enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kNone = 0x12F0000000000000 };
-
-// Copies to shared memory in the background. The bytes count toward what `arrived` expects.
-__device__ inline void bulk_copy(void* to, const void* from, uint32_t bytes, const Barrier& arrived,
-                                 Reuse reuse = Reuse::kNormal) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-      :
-      : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&arrived)),
-        "l"(static_cast<uint64_t>(reuse))
-      : "memory");
-}
-
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-__device__ inline void prefetch_to_l2(const void* from, uint32_t bytes, Reuse reuse = Reuse::kNormal) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
-               :
-               : "l"(from), "r"(bytes), "l"(static_cast<uint64_t>(reuse)));
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Barriers for some of a block's warps, numbered from 0. A warp that only signals doesn't wait.
+__device__ inline void sync_threads(int threads, int barrier = 0) {
+  asm volatile("bar.sync %0, %1;" : : "r"(barrier + 1), "r"(threads) : "memory");
+}
+__device__ inline void signal_threads(int threads, int barrier) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(barrier + 1), "r"(threads) : "memory");
+}
+
+// Adds one, and gives the earlier count. The caller then sees what all who came before it had written or seen.
+__device__ inline uint64_t count_in(uint64_t& counter) {
+  uint64_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(earlier) : "l"(&counter) : "memory");
+  return earlier;
+}
+
+// A word that vouches for all that its writer had written or seen.
+__device__ inline void publish(uint64_t& word, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" : : "l"(&word), "l"(value) : "memory");
+}
+__device__ inline uint64_t read_published(const uint64_t& word) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+// On Hopper, whole warpgroups can pass registers on to others.
+template <int kLeft>
+__device__ void give_up_registers() {
+  if constexpr (kIsHopper) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kLeft));
+}
+template <int kWanted>
+__device__ void take_registers() {
+  if constexpr (kIsHopper) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kWanted));
 }
 
 // Lets a kernel have all of a multiprocessor's shared memory.

@@ -29,17 +29,22 @@ Queue::Queue(int device) : device_(device) {
   const Launch current({DeviceKind::kCuda, device}, {});
   multiprocessors_ = current.multiprocessors();
   shared_bytes_ = current.shared_bytes();
+  is_hopper_ = current.is_hopper();
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream);
+}
+
+void Queue::wait() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
+
+Mark::Mark() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
   event_.reset(event);
 }
 
-void Queue::wait() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
-void Queue::mark() const { check(cudaEventRecord(event_.get(), stream()), "recording an event"); }
-void Queue::wait_for_mark() const { check(cudaEventSynchronize(event_.get()), "running kernels"); }
+void Mark::set(const Queue& queue) { check(cudaEventRecord(event_.get(), queue.stream()), "recording an event"); }
+void Mark::wait() const { check(cudaEventSynchronize(event_.get()), "running kernels"); }
 
 std::byte* Arena::zero_bytes(size_t bytes) {
   std::byte* memory = allocations_.emplace_back(allocate_device(bytes)).get();

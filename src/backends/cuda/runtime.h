@@ -31,20 +31,30 @@ class Queue {
   explicit Queue(int device);
 
   void wait() const;
-  // Marks the work so far, so that wait_for_mark() needn't wait for what is queued afterwards.
-  void mark() const;
-  void wait_for_mark() const;
 
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
+  [[nodiscard]] bool is_hopper() const { return is_hopper_; }
 
  private:
   int device_;
   int multiprocessors_ = 0;
   int shared_bytes_ = 0;
+  bool is_hopper_ = false;
   std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_{nullptr, cudaStreamDestroy};
+};
+
+// A point in a queue's work, which the host can wait for without waiting for what is queued afterwards.
+class Mark {
+ public:
+  Mark();
+
+  void set(const Queue& queue);
+  void wait() const;
+
+ private:
   std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, cudaEventDestroy};
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/primitives.cuh"
+#include "backends/cuda/copies.cuh"
 
 namespace quern::cuda {
 
@@ -19,14 +19,13 @@ template <int kSlots>
 struct SharedRing {
   Barrier filled[kSlots], drained[kSlots];
 
-  __device__ void initialize(int warps, int copiers = 1) const {
-    for (int i = 0; i < kSlots; ++i) filled[i].init(copiers), drained[i].init(warps * kWarpSize);
+  __device__ void initialize(int warps, int arrivals = 1) const {
+    for (int i = 0; i < kSlots; ++i) filled[i].init(arrivals), drained[i].init(warps * kWarpSize);
   }
 
-  // Waits until the piece's slot is free, and gives the barrier for the copies that fill it.
-  __device__ const Barrier& reserve(RingPlace place, uint32_t bytes) const {
+  // Waits until the piece's slot is free, and gives the barrier for whatever fills it.
+  __device__ const Barrier& reserve(RingPlace place) const {
     if (place.lap > 0) drained[place.slot].wait((place.lap + 1) % 2);
-    filled[place.slot].arrive_and_expect_tx(bytes);
     return filled[place.slot];
   }
 
@@ -39,7 +38,7 @@ struct SharedRing {
   // Every lane arrives for itself, since racecheck doesn't see one lane vouch for its warp.
   __device__ void release(RingPlace place) const { drained[place.slot].arrive(); }
 
-  __device__ const Barrier& reserve(uint32_t piece, uint32_t bytes) const { return reserve(place_of(piece), bytes); }
+  __device__ const Barrier& reserve(uint32_t piece) const { return reserve(place_of(piece)); }
   __device__ uint32_t acquire(uint32_t piece) const { return acquire(place_of(piece)); }
   __device__ void release(uint32_t piece) const { release(place_of(piece)); }
 

@@ -60,6 +60,9 @@ struct PackedMatrix {
         static_cast<size_t>(matrix) * (part.end_row_tile - part.first_row_tile) + (row_tile - part.first_row_tile);
     return part.tiles + (row * column_tiles + column_tile) * part.tile_bytes;
   }
+  [[nodiscard]] int largest_tile_bytes() const {
+    return std::ranges::max(parts, {}, &MatrixPart::tile_bytes).tile_bytes;
+  }
   [[nodiscard]] QUERN_PORTABLE const float4* pair(int index, int matrix = 0) const {
     return pairs + static_cast<size_t>(matrix) * row_tiles * kTilePairs + index;
   }
@@ -161,10 +164,14 @@ inline int widest_results(std::span<const Stage> stages) {
 
 // One token of a batch.
 struct TokenSlot {
+  static constexpr Token kJustDrawn = -2;  // stands for its entry in Batch::drawn
+
   Token token;
   int position;
   int first_page;  // where its sequence's pages start in Batch::pages
   bool is_last;    // of its sequence, in this batch
+
+  bool operator==(const TokenSlot&) const = default;
 };
 
 // A batch, and the state of its tokens that is carried through all stages.
@@ -172,6 +179,7 @@ struct Batch {
   const TokenSlot* slots;
   const int32_t* pages;
   int tokens;
+  const Token* drawn;  // by the previous step
   float* residual;
   int residual_stride;
   float2* rotations;  // cosine and sine

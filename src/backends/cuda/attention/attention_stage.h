@@ -14,7 +14,8 @@ struct HeadNorm {
 };
 
 struct Attention {
-  std::byte* cache;  // of F16
+  std::byte* cache;
+  CacheType cache_type;
   HeadNorm query_norm, key_norm;
   int heads, kv_heads, head_size;
   int padded_head_size;         // 64 or 128

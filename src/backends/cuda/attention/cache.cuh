@@ -4,7 +4,7 @@
 #include <cfloat>
 
 #include "backends/cuda/attention/cache_layout.h"
-#include "backends/cuda/primitives.cuh"
+#include "backends/cuda/copies.cuh"
 
 namespace quern::cuda {
 
@@ -68,7 +68,9 @@ struct CacheLayout {
   __device__ static Run load(const std::byte* matrix, RunPlace lane, RunPlace fixed, Reuse reuse) {
     Run run;
     const auto policy = static_cast<uint64_t>(reuse);
-    if constexpr (kIsHalves) {
+    if constexpr (!kIsHopper) {
+      run = read(matrix, lane, fixed);
+    } else if constexpr (kIsHalves) {
       asm volatile("ld.global.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], %5;"
                    : "=r"(run.bits.x), "=r"(run.bits.y), "=r"(run.bits.z), "=r"(run.bits.w)
                    : "l"(run_at(matrix, lane, fixed)), "l"(policy));
@@ -85,10 +87,14 @@ struct CacheLayout {
     return run;
   }
 
-  // The same for a quantized matrix in shared memory.
+  // The same with plain loads, which reach shared memory too.
   __device__ static Run read(const std::byte* matrix, RunPlace lane, RunPlace fixed) {
-    return {*reinterpret_cast<const uint2*>(run_at(matrix, lane, fixed)),
-            *reinterpret_cast<const half*>(scale_at(matrix, lane, fixed))};
+    if constexpr (kIsHalves) {
+      return {*reinterpret_cast<const uint4*>(run_at(matrix, lane, fixed))};
+    } else {
+      return {*reinterpret_cast<const uint2*>(run_at(matrix, lane, fixed)),
+              *reinterpret_cast<const half*>(scale_at(matrix, lane, fixed))};
+    }
   }
 
   // Stores 2 or 8 neighbours of a position's row, unless `matrix` is null. All lanes call this, and those that have the
@@ -96,9 +102,35 @@ struct CacheLayout {
   template <int kCount>
   __device__ static void store(std::byte* matrix, int position, int element, const float (&values)[kCount]) {
     const RunPlace place{position % kPageTokens / kBandRows, position % kBandRows, element / kRunElements};
-    struct alignas(kCount * kElementBytes) {
-      std::conditional_t<kIsHalves, half, uint8_t> at[kCount];
-    } stored;
+    half scale;
+    const auto stored = encode(values, scale);
+    if (matrix == nullptr) return;
+    if (!kIsHalves && element % kScaledElements == 0) *reinterpret_cast<half*>(matrix + scale_offset(place)) = scale;
+    reinterpret_cast<Stored<kCount>*>(matrix + run_offset(place))[element % kRunElements / kCount] = stored;
+  }
+
+  // The same for a row on its own.
+  template <int kCount>
+  __device__ static void store(Run* row, int element, const float (&values)[kCount]) {
+    Run& run = row[element / kRunElements];
+    half scale;
+    reinterpret_cast<Stored<kCount>*>(&run)[element % kRunElements / kCount] = encode(values, scale);
+    if constexpr (!kIsHalves) {
+      if (element % kRunElements == 0) run.scale = scale;
+    }
+  }
+
+ private:
+  static constexpr int kElementBytes = kIsHalves ? 2 : 1;
+
+  template <int kCount>
+  struct alignas(kCount* kElementBytes) Stored {
+    std::conditional_t<kIsHalves, half, uint8_t> at[kCount];
+  };
+
+  template <int kCount>
+  __device__ static Stored<kCount> encode(const float (&values)[kCount], half& rounded_scale) {
+    Stored<kCount> stored;
     if constexpr (kIsHalves) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) stored.at[i] = __float2half_rn(values[i]);
@@ -110,16 +142,10 @@ struct CacheLayout {
       const float inverse = scale >= FLT_MIN ? 1 / scale : 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) stored.at[i] = __float2int_rz(roundf(values[i] * inverse)) + Run::kCodeBias;
-      if (matrix != nullptr && element % kScaledElements == 0)
-        *reinterpret_cast<half*>(matrix + scale_offset(place)) = __float2half_rn(scale);
+      rounded_scale = __float2half_rn(scale);
     }
-    if (matrix != nullptr)
-      *reinterpret_cast<decltype(stored)*>(matrix + run_offset(place) + element % kRunElements * kElementBytes) =
-          stored;
+    return stored;
   }
-
- private:
-  static constexpr int kElementBytes = kIsHalves ? 2 : 1;
 
   // The constant is added last, so that it becomes part of an instruction and takes no register.
   __device__ static const std::byte* run_at(const std::byte* matrix, RunPlace lane, RunPlace fixed) {

@@ -51,7 +51,7 @@ static __device__ const AbsentPage kAbsentPage;
 // Like await_previous_kernel(), but the merge starts only after this wait. So it needn't wait to read the caller's
 // data.
 __device__ inline void await_callers_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" : : : "memory");
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" : : : "memory");
 }
 
 class CallUnit {

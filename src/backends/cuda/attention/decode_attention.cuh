@@ -15,17 +15,18 @@ inline void share_out_attention(DecodeStage& stage, int blocks) {
 // The ring gets the rest.
 inline int attention_scratch_bytes(const DecodeStage& stage) {
   int bytes = 0;
-  visit_head_size(stage.attention.padded_head_size, [&](auto size) { bytes = SplitScratch<size>::bytes(stage.group); });
+  visit_stage_layout(stage.attention,
+                     [&]<class Layout>(Layout) { bytes = SplitScratch<Layout::kHeadSize>::bytes(stage.group); });
   return bytes;
 }
 
-template <int kHeadSize>
+template <class Layout>
 class DecodeAttention {
  public:
   __device__ explicit DecodeAttention(const Worker& worker) : worker_(worker), arguments_(worker.arguments) {}
 
   // Every split is done before any merge, so that no block waits for work that it has yet to do itself.
-  __device__ void run() const {
+  __device__ __forceinline__ void run() const {
     const int bundles = uniform(worker_.stage.bundles);
     int unit = gridDim.x - 1 - blockIdx.x;  // the last blocks have the fewest row tiles
 #pragma unroll 1
@@ -34,7 +35,7 @@ class DecodeAttention {
       for (; unit < bundles * splitting.count; unit += gridDim.x) {
         Token(*this, token)
             .attend(arguments_.slots[token], unit % bundles, SplitRun(splitting, unit / bundles, 1),
-                    *reinterpret_cast<SplitScratch<kHeadSize>*>(worker_.scratch), worker_.warp);
+                    *reinterpret_cast<SplitScratch<Layout::kHeadSize>*>(worker_.scratch), worker_.warp);
         sync();
       }
       unit -= bundles * splitting.count;
@@ -63,7 +64,7 @@ class DecodeAttention {
   __device__ void note_sums() const { worker_.note(Moment::kSummed); }
 
  private:
-  using Token = StageAttention<kHeadSize, DecodeAttention>;
+  using Token = StageAttention<Layout, DecodeAttention>;
 
   __device__ Splitting splitting_at(int token) const {
     return splitting_of(arguments_.slots[token], uniform(most_splits()));

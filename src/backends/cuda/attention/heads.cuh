@@ -9,23 +9,29 @@ namespace quern::cuda {
 
 __device__ inline ScoreRules rules_of(const Attention& attention) { return {.log2_scale = attention.log2_scale}; }
 
-// Calls visit(size) with the padded head size, usable as a template argument.
+// Calls visit(CacheLayout{}) for a stage's cache.
 #pragma nv_exec_check_disable
 template <class Visitor>
-__host__ __device__ __forceinline__ void visit_head_size(int padded_head_size, Visitor&& visit) {
-  if (padded_head_size == 64) {
-    visit(std::integral_constant<int, 64>{});
+__host__ __device__ __forceinline__ void visit_stage_layout(int padded_head_size, CacheType type, Visitor&& visit) {
+  if (type == CacheType::kF16) {
+    padded_head_size == 64 ? visit(CacheLayout<64>{}) : visit(CacheLayout<kMaxHeadSize>{});
   } else {
-    visit(std::integral_constant<int, kMaxHeadSize>{});
+    padded_head_size == 64 ? visit(CacheLayout<64, CacheType::kQ8_0>{})
+                           : visit(CacheLayout<kMaxHeadSize, CacheType::kQ8_0>{});
   }
+}
+
+template <class Visitor>
+void visit_stage_layout(const Attention& attention, Visitor&& visit) {
+  visit_stage_layout(attention.padded_head_size, attention.cache_type, visit);
 }
 
 // A warp's hold on one head of one token. Lane l has pairs l, l + 32 and so on, as RoPE pairs them. Queries and keys
 // stay in that order, which their dot product doesn't see. Padding is zero.
-template <int kHeadSize>
+template <class Layout>
 class Head {
  public:
-  static constexpr int kLanePairs = kHeadSize / 2 / kWarpSize;
+  static constexpr int kLanePairs = Layout::kHeadSize / 2 / kWarpSize;
 
   // Fetches what doesn't depend on the previous stage.
   __device__ Head(const Attention& attention, const Batch& batch, int token, HeadKind kind, int head)
@@ -78,7 +84,12 @@ class Head {
   __device__ void store(std::byte* matrix, int position) const {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i)
-      CacheLayout<kHeadSize>::template store<2>(matrix, position, 2 * pair(i), {values_[i].x, values_[i].y});
+      Layout::template store<2>(matrix, position, 2 * pair(i), {values_[i].x, values_[i].y});
+  }
+
+  __device__ void store(typename Layout::Run* row) const {
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) Layout::template store<2>(row, 2 * pair(i), {values_[i].x, values_[i].y});
   }
 
  private:

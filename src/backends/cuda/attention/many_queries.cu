@@ -100,10 +100,9 @@ __global__ void __launch_bounds__(Tiling<Layout>::kThreads, 1)
 
 template <class Layout, bool kMayBeBiased>
 void launch_tiles(const Launch& launch, const CallArguments& call) {
-  using Tiles = Tiling<Layout, kMayBeBiased>;
+  const TiledBlock block = TiledBlock::of<Layout, kMayBeBiased>(launch.is_hopper());
   const dim3 blocks(call.sequences * call.units * call.paged.kv_heads, call.splits);
-  launch_overlapped<attend_tiles<Layout, kMayBeBiased>>(launch, blocks, Tiles::kThreads, sizeof(typename Tiles::Shared),
-                                                        call);
+  launch_overlapped<attend_tiles<Layout, kMayBeBiased>>(launch, blocks, block.threads, block.shared_bytes, call);
 }
 
 void launch_units(const Launch& launch, const KvCache& cache, const CallArguments& call) {
@@ -118,7 +117,8 @@ void launch_units(const Launch& launch, const KvCache& cache, const CallArgument
 
 void attend_with_many_queries(const Launch& launch, const AttentionCall& call) {
   visit_layout(call.cache, [&]<class Layout>(Layout) {
-    attend_in_units(launch, call, {Tiling<Layout>::kRows, 1, kLeastSplitPositions}, launch_units);
+    attend_in_units(launch, call, {TiledBlock::of<Layout>(launch.is_hopper()).rows, 1, kLeastSplitPositions},
+                    launch_units);
   });
 }
 

@@ -21,7 +21,7 @@ constexpr int kSliceValues = 64;
 template <int kHeadSize>
 struct SplitScratch {
   alignas(16) half queries[kBundleRows][kHeadSize + 32];  // padded against bank conflicts
-  alignas(16) half newest[2][kHeadSize];                  // a key and a value that the cache doesn't have yet
+  uint4 newest[2][kHeadSize / kRunElements];              // room for a key and a value that the cache doesn't have yet
   alignas(16) float partials[kBundleRows][kSplitMembers][partial_floats(kHeadSize)];
 
   // Only the rows in use need room.

@@ -34,10 +34,10 @@ inline int split_floats(const Attention& attention, int multiprocessors) {
 //   kTeams, kTakesOneSplit, Link: its warps, whether a block has one split at a time, and how it reads relays
 //   attention(), group(), most_splits(), batch(), input(), output(), splits()
 //   await_inputs(), sync(), note_inputs(), note_sums()
-template <int kHeadSize, class Host>
+template <class Layout, class Host>
 class StageAttention {
  public:
-  using Layout = CacheLayout<kHeadSize>;
+  static constexpr int kHeadSize = Layout::kHeadSize;
   using Scratch = SplitScratch<kHeadSize>;
 
   __device__ StageAttention(const Host& host, int token) : host_(host), token_(token) {}
@@ -64,7 +64,8 @@ class StageAttention {
   }
 
  private:
-  static_assert(kHeadSize <= kPartialElements);
+  using Run = Layout::Run;
+  static_assert(kHeadSize <= kPartialElements && sizeof(Run) <= sizeof(uint4));
 
   struct Job {
     const StageAttention& stage;
@@ -107,14 +108,15 @@ class StageAttention {
       const HeadKind kind = index < rows ? HeadKind::kQuery : index == rows ? HeadKind::kKey : HeadKind::kValue;
       const int page = page_at(slot.position), token = stage.token_;
       Host::await_inputs();
-      Head<kHeadSize> head(attention, stage.host_.batch(), token, kind, index < rows ? first_head + index : kv_head);
+      Head<Layout> head(attention, stage.host_.batch(), token, kind, index < rows ? first_head + index : kv_head);
       const Relay input = stage.host_.input();
       Host::Link::receive(input, [&](auto fresh) {
         head.load([&](int column) { return fresh(Relay::peek(input.at(token, column))); });
       });
       head.normalize_and_rotate();
-      head.store(index < rows ? scratch.queries[index] : scratch.newest[index - rows]);
-      if (index >= rows && writes_cache) head.store(keys(page) + Layout::offset_of(kind), slot.position);
+      if (index < rows) return head.store(scratch.queries[index]);
+      head.store(reinterpret_cast<Run*>(scratch.newest[index - rows]));
+      if (writes_cache) head.store(keys(page) + Layout::offset_of(kind), slot.position);
     }
 
     // The new row is not in the cache in time. It also replaces the hidden rows after it, which may hold anything.
@@ -122,8 +124,8 @@ class StageAttention {
     __device__ void amend(Step& step, int first_slice, int first, const Scratch& scratch) const {
       if (first + kStepPositions <= slot.position) return;
       step.for_each(first_slice, [&](auto& run, HeadKind kind, RunPlace lane, RunPlace fixed) QUERN_INLINE {
-        const uint4* newest = reinterpret_cast<const uint4*>(scratch.newest[kind == HeadKind::kValue]) + lane.run;
-        if (fixed.position() >= slot.position - first - lane.position()) run = {newest[fixed.run]};
+        const Run* newest = reinterpret_cast<const Run*>(scratch.newest[kind == HeadKind::kValue]) + lane.run;
+        if (fixed.position() >= slot.position - first - lane.position()) run = newest[fixed.run];
       });
     }
 

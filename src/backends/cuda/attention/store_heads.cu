@@ -1,6 +1,7 @@
 // The way into the KV cache.
 #include "backends/cuda/attention/heads.cuh"
 #include "backends/cuda/attention/prefill_attention.h"
+#include "backends/cuda/overlap.cuh"
 
 namespace quern::cuda {
 namespace {
@@ -8,22 +9,24 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 
-template <int kHeadSize>
+// A block takes some of a token's heads.
+template <class Layout>
 __global__ void __launch_bounds__(kThreads)
     prepare_token_heads(const __grid_constant__ Attention attention, const Batch batch, const float* input, int stride,
                         half* queries) {
-  using Layout = CacheLayout<kHeadSize>;
   const int token = blockIdx.x;
   const TokenSlot slot = batch.slots[token];
   const int page = batch.pages[slot.first_page + slot.position / kPageTokens], row = slot.position % kPageTokens;
-  for (int index = warp_index(); index < attention.heads + 2 * attention.kv_heads; index += kWarps) {
+  await_previous_kernel();
+  for (int index = blockIdx.y * kWarps + warp_index(); index < attention.heads + 2 * attention.kv_heads;
+       index += gridDim.y * kWarps) {
     const int kv_index = index - attention.heads;
     const HeadKind kind = kv_index < 0 ? HeadKind::kQuery : kv_index % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
-    Head<kHeadSize> head(attention, batch, token, kind, kv_index < 0 ? index : kv_index / 2);
-    head.load([&](int column) { return __ldg(input + static_cast<size_t>(token) * stride + column); });
+    Head<Layout> head(attention, batch, token, kind, kv_index < 0 ? index : kv_index / 2);
+    head.load([&](int column) { return input[static_cast<size_t>(token) * stride + column]; });
     head.normalize_and_rotate();
     if (kind == HeadKind::kQuery) {
-      head.store(queries + (static_cast<size_t>(token) * attention.heads + index) * kHeadSize);
+      head.store(queries + (static_cast<size_t>(token) * attention.heads + index) * Layout::kHeadSize);
       continue;
     }
     std::byte* const matrix =
@@ -38,12 +41,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void prepare_heads(const Queue& queue, const Attention& attention, const Batch& batch, const float* input, int stride,
+void prepare_heads(const Launch& launch, const Attention& attention, const Batch& batch, const float* input, int stride,
                    half* queries) {
-  visit_head_size(attention.padded_head_size, [&](auto size) {
-    prepare_token_heads<size><<<batch.tokens, kThreads, 0, queue.stream()>>>(attention, batch, input, stride, queries);
+  constexpr int kResidentBlocks = 8;
+  const int shares = std::min(divide_up(kResidentBlocks * launch.multiprocessors(), batch.tokens),
+                              divide_up(attention.heads + 2 * attention.kv_heads, kWarps));
+  visit_stage_layout(attention, [&]<class Layout>(Layout) {
+    launch_overlapped<prepare_token_heads<Layout>>(launch, dim3(batch.tokens, shares), kThreads, 0, attention, batch,
+                                                   input, stride, queries);
   });
-  check(cudaGetLastError(), "launching the cache update");
 }
 
 }  // namespace quern::cuda

@@ -1,8 +1,6 @@
-// Attention for many queries, on wgmma. A block takes the query heads of one KV head together, so that each page of
-// the cache is read once for all of them.
+// Attention for many queries, on warpgroups. A block takes the query heads of one KV head together, so that each page
+// of the cache is read once for all of them.
 #pragma once
-
-#include <cutlass/arch/reg_reconfig.h>
 
 #include "backends/cuda/attention/cache.cuh"
 #include "backends/cuda/attention/score_rules.cuh"
@@ -11,16 +9,21 @@
 
 namespace quern::cuda {
 
-template <class Layout, bool kMayBeBiased = false>
+template <class Layout, bool kMayBeBiased = false, bool kForHopper = kIsHopper>
 struct Tiling {
   static constexpr bool kIsWide = Layout::kHeadSize > 128;  // so that the outputs take twice the registers
   // These work on the queries, and one more warpgroup brings them the cache.
-  static constexpr int kGroups = kIsWide ? 2 : 3;
+  static constexpr int kGroups = (kForHopper ? 3 : 2) - (kIsWide ? 1 : 0);
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kWorkerRegisters = kIsWide ? 232 : 160, kSupplierRegisters = kIsWide ? 40 : 32;
   static constexpr int kRows = kGroups * kGroupRows;
   // A step's keys are one piece of a ring, and its values the next. The registers decide its length.
-  static constexpr int kStepPages = kIsWide || (kMayBeBiased && Layout::kHeadSize > 64) ? 1 : 2;
+  static constexpr int kStepPages = !kForHopper || kIsWide || (kMayBeBiased && Layout::kHeadSize > 64) ? 1 : 2;
+
+  static constexpr int kHalfSlots = (kForHopper ? 5
+                                     : kIsWide  ? 2
+                                                : 3) -
+                                    (!Layout::kIsHalves && (kForHopper || kIsWide) ? 1 : 0);
 
   template <int kSlots, int kMatrixBytes>
   struct Pieces {
@@ -30,7 +33,7 @@ struct Tiling {
   struct Unused {};
 
   struct Shared {
-    Pieces<Layout::kIsHalves ? 5 : 4, CacheLayout<Layout::kHeadSize>::kMatrixBytes> halves;
+    Pieces<kHalfSlots, CacheLayout<Layout::kHeadSize>::kMatrixBytes> halves;
     // Not in registers: ptxas 13.0 overwrites a wgmma operand that is meant to last through the loop.
     uint4 queries[kRows / kBandRows][Layout::kRuns][kBandRows];
     std::conditional_t<Layout::kIsHalves, Unused, Pieces<2, Layout::kMatrixBytes>> quantized;
@@ -38,6 +41,21 @@ struct Tiling {
 
   // A lane has two rows, and runs place_in_quad(), 4 more and so on of each.
   using Queries = uint4[2][Layout::kRuns / 4];
+};
+
+// A Tiling as the host needs it.
+struct TiledBlock {
+  int rows, threads;
+  size_t shared_bytes;
+
+  template <class Layout, bool kMayBeBiased = false>
+  static TiledBlock of(bool is_hopper) {
+    using Hoppers = Tiling<Layout, kMayBeBiased, true>;
+    using Portable = Tiling<Layout, kMayBeBiased, false>;
+    static_assert(sizeof(typename Portable::Shared) <= kPortableSharedBytes);
+    return is_hopper ? TiledBlock{Hoppers::kRows, Hoppers::kThreads, sizeof(typename Hoppers::Shared)}
+                     : TiledBlock{Portable::kRows, Portable::kThreads, sizeof(typename Portable::Shared)};
+  }
 };
 
 // What a lane has of one of its rows when all steps are done.
@@ -77,13 +95,13 @@ class TiledAttention {
       shared_.halves.ring.initialize(kGroups * kGroupWarps, Layout::kIsHalves ? 1 : kExpanders * kWarpSize);
       if constexpr (!Layout::kIsHalves) shared_.quantized.ring.initialize(kExpanders);
     }
-    cutlass::arch::fence_view_async_shared();
+    fence_for_hardware();
     __syncthreads();
     if (const int warp = warp_index(); warp >= kGroups * kGroupWarps) {
-      cutlass::arch::warpgroup_reg_dealloc<Tiles::kSupplierRegisters>();
+      give_up_registers<Tiles::kSupplierRegisters>();
       supply(warp % kGroupWarps);
     } else {
-      cutlass::arch::warpgroup_reg_alloc<Tiles::kWorkerRegisters>();
+      take_registers<Tiles::kWorkerRegisters>();
       work(warp);
     }
   }
@@ -116,9 +134,9 @@ class TiledAttention {
     for (int step = 0, first = first_page_ * kPageTokens; step < steps_; ++step, first += kStepPositions) {
       const Rows keys(pieces.bytes[pieces.ring.acquire(2 * step)]);
       float scores[kScores] = {};
-      multiply_and_wait(scores, [&] {
+      multiply_and_wait(scores, [&]() QUERN_INLINE {
 #pragma unroll
-        for (int i = 0; i < kHeadSize / 16; ++i) group_mma(scores, queries.step(i), keys.step(i), i > 0);
+        for (int i = 0; i < kHeadSize / 16; ++i) group_mma(scores, queries, keys, i);
         pass_turn(warpgroup);
       });
       pieces.ring.release(2 * step);
@@ -143,9 +161,9 @@ class TiledAttention {
 
       const Values values(pieces.bytes[pieces.ring.acquire(2 * step + 1)]);
       await_turn(warpgroup);
-      multiply_and_wait(outputs, [&] {
+      multiply_and_wait(outputs, [&]() QUERN_INLINE {
 #pragma unroll
-        for (int i = 0; i < kStepPositions / 16; ++i) group_mma<Major::MN>(outputs, weights[i], values.step(i));
+        for (int i = 0; i < kStepPositions / 16; ++i) group_mma<Major::MN>(outputs, weights[i], values, i);
       });
 
       pieces.ring.release(2 * step + 1);
@@ -190,9 +208,11 @@ class TiledAttention {
   };
 
   // Warpgroups take turns at the tensor cores. Left alone, they fall into step and all do their softmax at once.
-  __device__ static void await_turn(int group) { cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group); }
+  __device__ static void await_turn(int group) {
+    if constexpr (kIsHopper) sync_threads(2 * kGroupThreads, group);
+  }
   __device__ static void pass_turn(int group) {
-    cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, (group + 1) % kGroups);
+    if constexpr (kIsHopper) signal_threads(2 * kGroupThreads, (group + 1) % kGroups);
   }
 
   __device__ __forceinline__ void stage_queries(const int (&indexes)[2], int warpgroup) const {
@@ -204,13 +224,13 @@ class TiledAttention {
       for (int i = 0; i < Layout::kRuns / 4; ++i)
         shared_.queries[indexes[which] / kBandRows][4 * i + place_in_quad()][quad_index()] = queries[which][i];
     }
-    cutlass::arch::fence_view_async_shared();
-    cutlass::arch::NamedBarrier::sync(kGroupThreads, kGroups + warpgroup);
+    fence_for_hardware();
+    sync_threads(kGroupThreads, kGroups + warpgroup);
   }
 
-  // One thread copies pages. The other warps turn them into F16, if they aren't.
+  // One warp copies pages. The other warps turn them into F16, if they aren't.
   __device__ __forceinline__ void supply(int warp) const {
-    const bool copies = warp == kExpanders && lane_index() == 0;
+    const bool copies = warp == kExpanders;
     if constexpr (Layout::kIsHalves) {
       if (copies) copy_pages(shared_.halves);
     } else {
@@ -225,32 +245,28 @@ class TiledAttention {
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       // The last page stands in for a missing one, which is hidden.
-      const std::byte* keys[kStepPages];
-#pragma unroll
-      for (int i = 0; i < kStepPages; ++i) keys[i] = job_.keys(min(first_page_ + step * kStepPages + i, last_page_));
+      const int own = lane_index() % kStepPages;
+      const std::byte* keys = job_.keys(min(first_page_ + step * kStepPages + own, last_page_));
 #pragma unroll
       for (int matrix = 0; matrix < 2; ++matrix, place.advance(std::extent_v<decltype(pieces.bytes)>)) {
-        const Barrier& filled = pieces.ring.reserve(place, sizeof pieces.bytes[0]);
-#pragma unroll
-        for (int i = 0; i < kStepPages; ++i) {
-          bulk_copy(pieces.bytes[place.slot] + i * Layout::kMatrixBytes, keys[i] + matrix * Layout::kMatrixBytes,
-                    Layout::kMatrixBytes, filled);
-        }
+        const Copy copy{pieces.bytes[place.slot] + own * Layout::kMatrixBytes, keys + matrix * Layout::kMatrixBytes,
+                        Layout::kMatrixBytes};
+        start_copies(kStepPages, copy, pieces.ring.reserve(place));
       }
     }
+    finish_copies();
   }
 
   // A warp takes a band at a time.
   __device__ __forceinline__ void expand_pages(int warp) const {
-    auto& ring = shared_.halves.ring;
-    constexpr uint32_t kSlots = std::extent_v<decltype(ring.filled)>;
 #pragma unroll 1
     for (uint32_t piece = 0; piece < 2 * steps_; ++piece) {
       const std::byte* from = shared_.quantized.bytes[shared_.quantized.ring.acquire(piece)];
-      if (piece >= kSlots) ring.drained[piece % kSlots].wait((piece / kSlots + 1) % 2);
+      const Barrier& filled = shared_.halves.ring.reserve(piece);
 #pragma unroll 1
       for (int band = warp; band < kStepPages * kPageBands; band += kExpanders) {
-        auto* to = reinterpret_cast<uint4*>(shared_.halves.bytes[piece % kSlots] + band * kBandBytes) + lane_index();
+        auto* to = reinterpret_cast<uint4*>(shared_.halves.bytes[piece % Tiles::kHalfSlots] + band * kBandBytes) +
+                   lane_index();
         typename Layout::Run runs[Layout::kRuns / 4];
 #pragma unroll
         for (int i = 0; i < Layout::kRuns / 4; ++i)
@@ -258,9 +274,9 @@ class TiledAttention {
 #pragma unroll
         for (int i = 0; i < Layout::kRuns / 4; ++i) to[i * kWarpSize] = runs[i].halves();
       }
-      cutlass::arch::fence_view_async_shared();
+      fence_for_hardware();
       shared_.quantized.ring.release(piece);
-      ring.filled[piece % kSlots].arrive();
+      filled.arrive();
     }
   }
 

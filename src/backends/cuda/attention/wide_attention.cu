@@ -34,7 +34,7 @@ struct WideHost {
 };
 
 // The grid is [token and share][bundle].
-template <int kHeadSize>
+template <class Layout>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) attend_splits(const __grid_constant__ WideHost host) {
   extern __shared__ __align__(128) std::byte memory[];
   int token = 0;
@@ -45,18 +45,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) attend_splits(const
   const Splitting splitting = splitting_of(slot, host.split_limit);
   const int first = host.first_shares[token];
   const SplitRun splits = SplitRun::share(splitting, blockIdx.y - first, host.first_shares[token + 1] - first);
-  StageAttention<kHeadSize, WideHost>(host, token)
-      .attend(slot, blockIdx.x, splits, *reinterpret_cast<SplitScratch<kHeadSize>*>(memory), warp_index());
+  StageAttention<Layout, WideHost>(host, token)
+      .attend(slot, blockIdx.x, splits, *reinterpret_cast<SplitScratch<Layout::kHeadSize>*>(memory), warp_index());
 }
 
 // A warp takes a head.
-template <int kHeadSize>
+template <class Layout>
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 1) merge_splits(const __grid_constant__ WideHost host) {
   const int head = blockIdx.x * kMergeWarps + warp_index();
   const int count = splitting_of(host.batch().slots[blockIdx.y], host.split_limit).count;
   await_previous_kernel();
-  if (head < host.attention().heads && count > 1)
-    StageAttention<kHeadSize, WideHost>(host, blockIdx.y).merge(head, count);
+  if (head < host.attention().heads && count > 1) StageAttention<Layout, WideHost>(host, blockIdx.y).merge(head, count);
 }
 
 }  // namespace
@@ -80,13 +79,12 @@ void attend_wide(const Launch& launch, const WideAttention& stage, std::span<con
     host.first_shares[token + 1] = shares;
   }
   std::fill(host.first_shares + slots.size() + 1, std::end(host.first_shares), shares);
-  visit_head_size(attention.padded_head_size, [&](auto size) {
-    constexpr int kHeadSize = decltype(size)::value;
-    launch_overlapped<attend_splits<kHeadSize>>(launch, dim3(bundles_of(attention), shares), kThreads,
-                                                SplitScratch<kHeadSize>::bytes(host.heads_in_group), host);
+  visit_stage_layout(attention, [&]<class Layout>(Layout) {
+    launch_overlapped<attend_splits<Layout>>(launch, dim3(bundles_of(attention), shares), kThreads,
+                                             SplitScratch<Layout::kHeadSize>::bytes(host.heads_in_group), host);
     if (std::ranges::none_of(slots, is_split)) return;
-    launch_overlapped<merge_splits<kHeadSize>>(launch, dim3(divide_up(attention.heads, kMergeWarps), slots.size()),
-                                               kMergeWarps * kWarpSize, 0, host);
+    launch_overlapped<merge_splits<CacheLayout<Layout::kHeadSize>>>(
+        launch, dim3(divide_up(attention.heads, kMergeWarps), slots.size()), kMergeWarps * kWarpSize, 0, host);
   });
 }
 

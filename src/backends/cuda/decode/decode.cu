@@ -1,82 +1,16 @@
 #include "backends/cuda/decode/decode.h"
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
-#include "backends/cuda/attention/decode_attention.cuh"
-#include "backends/cuda/decode/decode_product.cuh"
-#include "backends/cuda/shared_ring.cuh"
+#include "backends/cuda/decode/decode_kernel.cuh"
 
 namespace quern::cuda {
 namespace {
 
-// The copier has a warpgroup to itself, which can then give up its registers.
-constexpr int kThreads = kWorkerThreads + 4 * kWarpSize;
-constexpr int kStageSlots = 8;
-
-// The ring's bytes follow, then the codebooks, and then the scratch space of whichever stage is running.
-struct Shared {
-  SharedRing<kStageSlots> stage_ring;
-  DecodeStage stages[kStageSlots];
-  alignas(128) WeightRing weights;
-};
-static_assert(sizeof(WeightRing) % 128 == 0);
-
-__device__ void copy_stages(const DecodeArguments& arguments, Shared& shared) {
-  for (int index = 0; index < arguments.stage_count; ++index) {
-    const Barrier& filled = shared.stage_ring.reserve(index, sizeof(DecodeStage));
-    bulk_copy(&shared.stages[index % kStageSlots], &arguments.stages[index], sizeof(DecodeStage), filled);
-  }
-}
-
-template <bool kHasExperts>
-__device__ __forceinline__ void work(const DecodeArguments& arguments, Shared& shared, int warp) {
-  uint32_t chunk = 0;
-  for (int index = 0; index < arguments.stage_count; ++index) {
-    const DecodeStage& stage = shared.stages[shared.stage_ring.acquire(index)];
-    const Worker worker{arguments, stage, index, warp,
-                        shared.weights.bytes() + arguments.ring_bytes + arguments.codebooks.bytes};
-    if (uniform(stage.is_attention)) {
-      visit_head_size(uniform(stage.attention.padded_head_size),
-                      [&](auto size) { DecodeAttention<size>(worker).run(); });
-    } else {
-      DecodeProduct<kHasExperts>(worker, shared.weights, chunk).run();
-    }
-    worker.note(Moment::kFinished);
-    shared.stage_ring.release(index);
-  }
-}
-
-// Each branch counts, so dense models have a kernel without those for experts.
-template <bool kHasExperts>
-__global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ DecodeArguments arguments) {
-  extern __shared__ __align__(128) std::byte memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) shared.stage_ring.initialize(kWorkerWarps);
-  if (threadIdx.x == kWarpSize) shared.weights.initialize();
-  cutlass::arch::fence_view_async_shared();
-  copy_codebooks(arguments.codebooks, shared.weights.bytes() + arguments.ring_bytes);
-  __syncthreads();
-
-  if (const int warp = warp_index(); warp >= kWorkerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
-    if (threadIdx.x == kWorkerThreads) copy_stages(arguments, shared);
-    if (warp == kWorkerWarps + 1)
-      shared.weights.stream<kHasExperts>(arguments.copies + blockIdx.x * arguments.copies_stride);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<112>();
-    work<kHasExperts>(arguments, shared, warp);
-  }
-}
-
-void shape_for(int tokens, DecodeArguments& arguments) {
-  arguments.batch.tokens = tokens;
-  arguments.token_bits = std::bit_width(static_cast<unsigned>(tokens - 1));
-  arguments.fetch_tiles = kWorkerWarps * kWarpFetches >> arguments.token_bits;
-}
+constexpr int kMostUnpooledTokens = 2;
+constexpr int kMostSweepBits = 4;
 
 // The gate and up rows read what the router read. That is safe until the down product writes over it (relay.cuh).
 void link_experts(const DecodeStage& router, DecodeStage& up, const DecodeStage& down) {
@@ -93,30 +27,53 @@ void link_experts(const DecodeStage& router, DecodeStage& up, const DecodeStage&
   up.down_tile_bytes = columns.parts[0].tile_bytes;
 }
 
+template <class T>
+std::span<uint4> as_words(T* data, size_t count) {
+  return {reinterpret_cast<uint4*>(data), count * sizeof(T) / sizeof(uint4)};
+}
+
 }  // namespace
 
-DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<Stage>& stages, const Batch& batch,
-                           float* logits, int logits_stride)
-    : queue_(queue), arena_(arena) {
-  std::vector<Stage> spread = stages;
-  for (Stage& stage : spread) {
+DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const DeviceModel& model, const Batch& batch,
+                           const DrawArguments& sampler)
+    : queue_(queue),
+      arena_(arena),
+      cache_type_(model.cache_type),
+      has_dense_variants_(queue.is_hopper() && !model.has_experts && cache_type_ == CacheType::kF16) {
+  const std::vector<DecodeStage> stages =
+      link_stages(model.stages, {batch.residual, batch.residual_stride}, {sampler.logits, sampler.stride});
+  arguments_.stages = arena.upload(stages);
+  arguments_.stage_count = static_cast<int>(stages.size());
+  arguments_.splits = arena.zeros<float>(size_t{kMaxDecodeTokens} * arguments_.splits_stride);
+  arguments_.codebooks = products_.back().matrix.codebooks;  // those of all earlier matrices come first
+  arguments_.arrivals = arena.zeros<uint64_t>(1);
+  arguments_.embeddings = model.embeddings;
+  const int most_tokens = model.has_experts ? 1 : has_dense_variants_ ? kMaxDecodeTokens : kMostUnpooledTokens;
+  for (int tokens = 1; tokens <= most_tokens; ++tokens) shapes_[tokens - 1] = shape_for(tokens, stages);
+}
+
+std::vector<DecodeStage> DecodeKernel::link_stages(std::vector<Stage> stages, Relay input, Relay logits) {
+  for (Stage& stage : stages) {
     if (stage.is_attention) continue;
     products_.push_back(stage.product);
     stage.product = spread_over_experts(stage.product);
   }
-  arguments_.codebooks = products_.back().matrix.codebooks;  // those of all earlier matrices come first
-  const int width = widest_results(spread), blocks = queue.multiprocessors();
+  const int width = widest_results(stages), blocks = queue_.multiprocessors();
   relays_stride_ = kRelayBuffers * width;
-  relays_ = arena.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
+  relays_ = arena_.zeros<float>(size_t{kMaxDecodeTokens} * relays_stride_);
+  // Pools take turns as relays do, and are safe for the same reason.
+  const size_t pool_tiles = divide_up(width, kTileColumns), flags = kMaxDecodeTokens * pool_tiles;
+  auto* const pools = arena_.zeros<PooledInputs>(kRelayBuffers * pool_tiles);
+  pool_flags_ = {arena_.zeros<uint64_t>(kRelayBuffers * flags), kRelayBuffers * flags};
 
   std::vector<DecodeStage> linked;
-  Relay input{batch.residual, batch.residual_stride};
-  for (const Stage& plain : spread) {
-    const uint32_t index = linked.size();
-    DecodeStage stage{plain, input};
-    input = stage.output = &plain == &spread.back() ? Relay{logits, logits_stride}
-                                                    : Relay{relays_ + index % kRelayBuffers * width, relays_stride_,
-                                                            index / kRelayBuffers + 1, Relay::kTagMask};
+  for (const Stage& plain : stages) {
+    const uint32_t index = linked.size(), buffer = index % kRelayBuffers;
+    const Relay output = &plain == &stages.back() ? logits
+                                                  : Relay{relays_ + buffer * width, relays_stride_,
+                                                          index / kRelayBuffers + 1, Relay::kTagMask};
+    DecodeStage stage{plain,  static_cast<int>(index),     std::exchange(input, output),
+                      output, pools + buffer * pool_tiles, &pool_flags_[buffer * flags]};
     if (stage.is_attention) {
       share_out_attention(stage, blocks);
       arguments_.splits_stride = std::max(arguments_.splits_stride, split_floats(stage.attention, blocks));
@@ -126,49 +83,64 @@ DecodeKernel::DecodeKernel(const Queue& queue, Arena& arena, const std::vector<S
         link_experts(linked[index - 2], linked[index - 1], stage);
       }
     }
-    for (int tokens = 1; tokens <= kMaxDecodeTokens; tokens *= 2) {
-      shape_for(tokens, arguments_);
-      const int bytes = stage.is_attention ? attention_scratch_bytes(stage) : ProductScratch(arguments_, stage).end;
-      int& most = shapes_[arguments_.token_bits].scratch_bytes;
-      most = std::max(most, round_up(bytes, 128));
-    }
     linked.push_back(stage);
   }
-  arguments_.stages = arena.upload(linked);
-  arguments_.stage_count = static_cast<int>(linked.size());
-  arguments_.splits = arena.zeros<float>(size_t{kMaxDecodeTokens} * arguments_.splits_stride);
-  kernel_ = std::ranges::any_of(products_, &Product::is_routed) ? decode<true> : decode<false>;
-  allow_all_shared_memory(kernel_, queue);
+  return linked;
 }
 
-void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots) {
-  arguments_.batch = batch;
-  std::copy(slots.begin(), slots.end(), arguments_.slots);
-  shape_for(batch.tokens, arguments_);
-  Shape& shape = shapes_[arguments_.token_bits];
-  arguments_.ring_bytes = queue_.shared_bytes() - sizeof(Shared) - arguments_.codebooks.bytes - shape.scratch_bytes;
+DecodeShape DecodeKernel::shape_for(int tokens, const std::vector<DecodeStage>& stages) const {
+  const int room = queue_.shared_bytes() - static_cast<int>(sizeof(DecodeShared)) - arguments_.codebooks.bytes;
+  DecodeShape shape{.pools_inputs = has_dense_variants_ && tokens > kMostUnpooledTokens,
+                    .token_bits = static_cast<int>(std::bit_width(static_cast<unsigned>(tokens - 1)))};
+  const int fetches = queue_.is_hopper() ? kWarpFetches : kWarpFetches / 2;
+  shape.fetch_tiles = shape.pools_inputs ? INT_MAX : std::max(kBandTiles, kWorkerWarps * fetches >> shape.token_bits);
+  // In the epilogue, each pair of rows has a thread for each token.
+  shape.sweep_bits = kMostSweepBits;
+  while ((kTilePairs << shape.token_bits << shape.sweep_bits) > kWorkerThreads ||
+         (tokens * static_cast<int>(sizeof(PartialSums)) << shape.sweep_bits) > room / 3)
+    --shape.sweep_bits;
+
+  int scratch_bytes = sizeof(DrawBlock), tile_bytes = 0;
+  for (const DecodeStage& stage : stages) {
+    scratch_bytes =
+        std::max(scratch_bytes, stage.is_attention ? attention_scratch_bytes(stage)
+                                                   : ProductScratch(shape, tokens, stage, shape.pools_inputs).end);
+    if (!stage.is_attention) tile_bytes = std::max(tile_bytes, stage.product.matrix.largest_tile_bytes());
+  }
+  shape.ring_bytes = room - round_up(scratch_bytes, 128);
+  if (shape.ring_bytes < 2 * kChunkTiles * tile_bytes) shape.ring_bytes = 0;
+  return shape;
+}
+
+void DecodeKernel::launch(const Batch& batch, std::span<const TokenSlot> slots, const DrawArguments& sampler,
+                          std::span<const DrawTask> draws) {
+  DecodeShape& shape = shapes_[batch.tokens - 1];
+  const DecodeFunction kernel = cache_type_ != CacheType::kF16 ? decode_quantized_cache()
+                                : !has_dense_variants_         ? decode_experts()
+                                : shape.pools_inputs           ? decode_pooled()
+                                                               : decode_dense();
   if (shape.copies == nullptr) {
-    const WeightSchedule schedule = schedule_weights(products_, queue_.multiprocessors(), arguments_.ring_bytes);
+    allow_all_shared_memory(kernel, queue_);
+    const WeightSchedule schedule =
+        schedule_weights(products_, queue_.multiprocessors(), shape.ring_bytes, 1 << shape.sweep_bits);
     shape.copies = arena_.upload(schedule.copies);
     shape.copies_stride = schedule.stride;
   }
-  arguments_.copies = shape.copies;
-  arguments_.copies_stride = shape.copies_stride;
+  static_cast<DecodeShape&>(arguments_) = shape;
+  arguments_.batch = batch;
+  std::ranges::copy(slots, arguments_.slots);
+  arguments_.sampler = sampler;
+  std::ranges::copy(draws, arguments_.draws);
+  arguments_.draw_count = static_cast<int>(draws.size());
+  arguments_.tagged[0] = as_words(relays_, slots.size() * relays_stride_);
+  arguments_.tagged[1] =
+      as_words(arguments_.splits, std::ranges::any_of(slots, is_split) ? slots.size() * arguments_.splits_stride : 0);
+  arguments_.tagged[2] = as_words(pool_flags_.data(), shape.pools_inputs ? pool_flags_.size() : 0);
   // Blocks wait for each other, so all must be resident at once, whoever else uses the GPU.
   void* parameters[] = {&arguments_};
-  check(cudaLaunchCooperativeKernel(kernel_, queue_.multiprocessors(), kThreads, parameters, queue_.shared_bytes(),
+  check(cudaLaunchCooperativeKernel(kernel, queue_.multiprocessors(), kDecodeThreads, parameters, queue_.shared_bytes(),
                                     queue_.stream()),
         "launching the decode kernel");
-}
-
-void DecodeKernel::clear() {
-  const int tokens = arguments_.batch.tokens;
-  const auto wipe = [&](float* buffer, int stride) {
-    check(cudaMemsetAsync(buffer, 0, sizeof(float) * stride * tokens, queue_.stream()), "clearing GPU memory");
-  };
-  wipe(relays_, relays_stride_);
-  if (std::any_of(arguments_.slots, arguments_.slots + tokens, is_split))
-    wipe(arguments_.splits, arguments_.splits_stride);
 }
 
 }  // namespace quern::cuda

@@ -11,9 +11,14 @@ constexpr int kTeamWarps = kChunkTiles;
 constexpr int kWorkerWarps = 2 * kTeamWarps;
 constexpr int kWorkerThreads = kWorkerWarps * kWarpSize;
 
+struct PooledInputs;
+
 // A stage, with all that the host can work out for it: each instruction here is on the token's critical path.
 struct alignas(16) DecodeStage : Stage {
+  int index;
   Relay input, output;
+  PooledInputs* pool;    // [column tile]
+  uint64_t* pool_flags;  // [column tile][kMaxDecodeTokens]
   // For the gate and up rows of experts: the router's results, how many blocks need the route, and the sizes of an
   // expert's parts and of a tile of its down matrix.
   Relay scores;
@@ -27,17 +32,16 @@ struct alignas(16) DecodeStage : Stage {
 struct Worker {
   const DecodeArguments& arguments;
   const DecodeStage& stage;
-  int stage_index;
   int warp;
   std::byte* scratch;
 
-  __device__ static void sync() { cutlass::arch::NamedBarrier::sync(kWorkerThreads, 0); }
+  __device__ static void sync() { sync_threads(kWorkerThreads); }
 
   __device__ void note(Moment moment) const {
-    if (arguments.timeline == nullptr || threadIdx.x != 0) return;
+    if (arguments.timeline == nullptr || thread_index() != 0) return;
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    arguments.timeline[(stage_index * gridDim.x + blockIdx.x) * kMoments + static_cast<int>(moment)] = now;
+    arguments.timeline[(stage.index * gridDim.x + blockIdx.x) * kMoments + static_cast<int>(moment)] = now;
   }
 };
 

@@ -3,36 +3,31 @@
 
 #include <algorithm>
 
+#include "backends/cuda/decode/decode_inputs.cuh"
 #include "backends/cuda/decode/weight_ring.cuh"
-#include "backends/cuda/products/staged_tile.cuh"
 
 namespace quern::cuda {
 
-// A warp fetches this many column tiles of one token at once, since each fetch is a slow trip to a busy L2.
-constexpr int kWarpFetches = 4;
-
 static_assert(kWorkerWarps == kPartialSums);
-// In the epilogue, each pair of rows has a thread for each token.
-static_assert(kSweepTiles * kTilePairs * kMaxDecodeTokens <= kWorkerThreads);
 
 // Of one row tile and token, padded against bank conflicts.
 using PartialSums = float2[kWorkerWarps + 1][kTilePairs];
 
-// Where a product's arrays lie in the scratch space, which starts with StagedInput[column tile][token].
+// Where a product's arrays lie in the scratch space, which starts with its inputs unless they are pooled.
 struct ProductScratch {
   int sums;     // PartialSums[row tile][token]
   int squares;  // float[token][column tile], for an RMS norm
   int end;
 
-  __host__ __device__ ProductScratch(const DecodeArguments& arguments, const DecodeStage& stage) {
-    const int column_tiles = stage.product.matrix.column_tiles, tokens = arguments.batch.tokens;
-    sums = std::min(column_tiles, arguments.fetch_tiles) * tokens * sizeof(StagedInput);
-    squares = sums + std::min(stage.most_tiles, int{kSweepTiles}) * tokens * sizeof(PartialSums);
+  __host__ __device__ ProductScratch(const DecodeShape& shape, int tokens, const DecodeStage& stage, bool is_pooled) {
+    const int column_tiles = stage.product.matrix.column_tiles;
+    sums = is_pooled ? 0 : std::min(column_tiles, shape.fetch_tiles) * tokens * sizeof(StagedInput);
+    squares = sums + std::min(stage.most_tiles, 1 << shape.sweep_bits) * tokens * sizeof(PartialSums);
     end = squares + tokens * column_tiles * sizeof(float);
   }
 };
 
-template <bool kHasExperts>
+template <bool kHasExperts, bool kIsPooled>
 class DecodeProduct {
  public:
   // `chunk` counts the block's chunks of weights so far.
@@ -42,115 +37,31 @@ class DecodeProduct {
         product_(worker.stage.product),
         ring_(ring),
         chunk_(chunk),
-        layout_(arguments_, worker.stage),
+        layout_(arguments_, arguments_.batch.tokens, worker.stage, kIsPooled),
         row_tiles_(uniform(product_.matrix.row_tiles)),
         column_tiles_(uniform(product_.matrix.column_tiles)),
-        tokens_(arguments_.batch.tokens) {}
+        tokens_(arguments_.batch.tokens),
+        inputs_(worker, column_tiles_, reinterpret_cast<float*>(worker.scratch + layout_.squares)) {}
 
   __device__ __forceinline__ void run() {
     // The last warp is the likeliest to have no inputs to stage.
     if (kHasExperts && worker_.warp == kWorkerWarps - 1 && blockIdx.x < uniform(worker_.stage.routing_blocks))
       ring_.route.choose(worker_.stage);
-    const int sweep_tiles = gridDim.x * kSweepTiles;
+    if constexpr (kIsPooled) inputs_.fill_pool();
+    operand_ = {};
+    const int sweep_tiles = gridDim.x << arguments_.sweep_bits;
     // Only the first blocks have a tile in the last row of blocks.
     int rows = uniform(worker_.stage.most_tiles);
     rows -= blockIdx.x + (rows - 1) * gridDim.x >= row_tiles_ ? 1 : 0;
     for (int first_row = blockIdx.x; rows > 0; first_row += sweep_tiles, rows -= sweep_rows_) {
-      sweep_rows_ = min(rows, kSweepTiles);
+      sweep_rows_ = min(rows, 1 << arguments_.sweep_bits);
       sweep(first_row, min(row_tiles_, first_row + sweep_tiles));
     }
   }
 
  private:
-  __device__ StagedInput& staged(int tile, int token) const {
-    return reinterpret_cast<StagedInput*>(worker_.scratch)[tile * tokens_ + token];
-  }
   __device__ PartialSums* partial_sums(int row) const {
     return reinterpret_cast<PartialSums*>(worker_.scratch + layout_.sums) + row * tokens_;
-  }
-  __device__ float* squares(int token) const {
-    return reinterpret_cast<float*>(worker_.scratch + layout_.squares) + token * column_tiles_;
-  }
-
-  // Stages tiles `tile`, `tile + step` and so on, of those from `first` to `end`.
-  template <int kFetches, bool kHasRmsNorm>
-  __device__ void stage_tiles(int token, int first, int end, int tile, int step) const {
-    const Relay input = worker_.stage.input;
-    const int lane_start = tile * kTileColumns + 4 * lane_index();
-    const int room = min(product_.columns, end * kTileColumns) - lane_start;
-    const auto offset = [&](int i) { return i / 2 * step * kTileColumns + i % 2 * kSlabColumns; };
-    const float* const source = input.at(token, lane_start);
-    const float absent = input.tagged(0);
-    float4 values[2 * kFetches], gains[2 * kFetches];
-#pragma unroll
-    for (int i = 0; i < 2 * kFetches; ++i) {
-      values[i] = {absent, absent, absent, absent};
-      Relay::peek_four_if(offset(i) < room, source + offset(i), values[i]);
-      if constexpr (kHasRmsNorm) {
-        gains[i] = __ldg(
-            reinterpret_cast<const float4*>(product_.norm.gain + lane_start + (offset(i) < room ? offset(i) : 0)));
-      }
-    }
-    for (bool is_waiting = true; is_waiting; is_waiting = __any_sync(kAllLanes, is_waiting)) {
-      bool is_stale[2 * kFetches];
-      is_waiting = false;
-#pragma unroll
-      for (int i = 0; i < 2 * kFetches; ++i) is_waiting |= is_stale[i] = input.staleness(values[i]) != 0;
-#pragma unroll
-      for (int i = 0; i < 2 * kFetches; ++i) Relay::peek_four_if(is_stale[i], source + offset(i), values[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kFetches; ++i, tile += step) {
-      if (i > 0 && tile >= end) break;
-      TileInputs slabs = {input.untagged(values[2 * i]), input.untagged(values[2 * i + 1])};
-      if constexpr (kHasRmsNorm) {
-        const float total = apply_gain(slabs, gains[2 * i], gains[2 * i + 1]);
-        if (lane_index() == 0) squares(token)[tile] = total;
-      }
-      staged(tile - first, token).store(ScaledInputs(slabs));
-    }
-  }
-
-  // For a layer norm, which needs the whole row first, and for gates.
-  __device__ void stage_finished(int token, int first, int end, int tile, int step) const {
-    const Relay input = worker_.stage.input;
-    const auto awaited = [&](auto use) {
-      input.await(
-          [&](auto fresh) { use([&](int column) { return fresh(Relay::peek_four(input.at(token, column))); }); });
-    };
-    RowStatistics row{};
-    if (!product_.gates_input)
-      awaited([&](auto load) { row = measure_row(product_.norm, product_.columns, WholeWarp{}, load); });
-#pragma unroll 1
-    for (; tile < end; tile += step) {
-      TileInputs slabs;
-      awaited([&](auto load) {
-#pragma unroll
-        for (int slab = 0; slab < 2; ++slab)
-          slabs[slab] = finished_inputs(product_, row, input_column(tile, slab), load);
-      });
-      staged(tile - first, token).store(ScaledInputs(slabs));
-    }
-  }
-
-  __device__ void stage_inputs(int first, int end) const {
-    const int token = worker_.warp & ((1 << arguments_.token_bits) - 1);
-    const int tile = first + (worker_.warp >> arguments_.token_bits), step = kWorkerWarps >> arguments_.token_bits;
-    if (token >= tokens_ || tile >= end) return;
-    const auto stage_with = [&](auto has_rms_norm) {
-      if (tile + step >= end) {
-        stage_tiles<1, has_rms_norm>(token, first, end, tile, step);
-      } else {
-        stage_tiles<kWarpFetches, has_rms_norm>(token, first, end, tile, step);
-      }
-    };
-    if (uniform(product_.has_norm(NormKind::kRms))) {
-      stage_with(std::true_type{});
-    } else if (uniform(product_.takes_tiles_alone())) {
-      stage_with(std::false_type{});
-    } else {
-      stage_finished(token, first, end, tile, step);
-    }
   }
 
   // Each team takes half of the band's columns. If there is only one half, each takes every other row of it.
@@ -160,7 +71,9 @@ class DecodeProduct {
     const bool is_wide = end - first > kTeamWarps;
     const int tile = first + (is_wide ? worker_.warp : member), row_step = is_wide ? 1 : 2, row = is_wide ? 0 : team;
     if (!is_wide && first != first_staged) Worker::sync();  // the second team takes over sums of the first
-    const StagedOperand operand(&staged(min(tile, end - 1) - first_staged, 0), tokens_);
+    // Pooled inputs are slow to load, so a lone band's last through all sweeps.
+    if (!kIsPooled || first_row == blockIdx.x || column_tiles_ > kBandTiles)
+      operand_ = StagedOperand(inputs_.staged(min(tile, end - 1) - first_staged), tokens_);
     float2* sums = &partial_sums(row)[2 * place_in_quad()][tile & (kWorkerWarps - 1)][quad_index()];
     constexpr int kTokenStride = sizeof(PartialSums) / sizeof(float2);
     const int sums_step = row_step * tokens_ * kTokenStride, tile_step = row_step * gridDim.x;
@@ -181,7 +94,7 @@ class DecodeProduct {
             if (has_token[i] && tile >= kWorkerWarps) totals[i] = sums[i * kTokenStride];
           }
           const std::byte* tiles = ring_.acquire(chunk);
-          if (tile < end) operand.multiply<Block>({tiles + member * TileLayout<Block>::kBytes, codebook}, totals);
+          if (tile < end) operand_.multiply<Block>({tiles + member * TileLayout<Block>::kBytes, codebook}, totals);
           ring_.release(chunk);
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -244,8 +157,9 @@ class DecodeProduct {
 
   __device__ __forceinline__ void sweep(int first_row, int end_row) {
     // What this thread will finish.
-    const int pair = thread_index() % kTilePairs, row = thread_index() / kTilePairs % kSweepTiles;
-    const int token = thread_index() / kTilePairs / kSweepTiles, row_tile = first_row + row * gridDim.x;
+    const int pair = thread_index() % kTilePairs, row = thread_index() / kTilePairs >> arguments_.token_bits;
+    const int token = thread_index() / kTilePairs & ((1 << arguments_.token_bits) - 1),
+              row_tile = first_row + row * gridDim.x;
     const bool finishes = token < tokens_ && row_tile < end_row;
     // The same thread adds to the same elements in every stage, so they need no tags and stay exact.
     const auto residual = [&] {
@@ -260,7 +174,7 @@ class DecodeProduct {
     do {
       const int end = min(column_tiles_, first + arguments_.fetch_tiles);
       // A later sweep finds its inputs staged, if they all fit.
-      if (first_row == blockIdx.x || end - first < column_tiles_) stage_inputs(first, end);
+      if (first_row == blockIdx.x || end - first < column_tiles_) inputs_.fetch(first, end);
       // These arrive during the multiplies. Loaded any sooner, they would be spilled, which costs a trip to L2.
       factors = finishes && !is_routed ? __ldg(product_.matrix.pair(row_tile * kTilePairs + pair)) : float4{};
       earlier = finishes && product_.epilogue == Epilogue::kAccumulate ? *residual() : float2{};
@@ -277,9 +191,10 @@ class DecodeProduct {
     if (__any_sync(kAllLanes, finishes)) {
       const Epilogue epilogue = product_.epilogue;
       const bool adds_experts = is_routed && uniform(epilogue) == Epilogue::kAccumulate;
-      const float2 result = adds_experts ? total_of_experts(finishes ? row : 0, finishes ? row_tile : 0, pair)
-                                         : finish_pair(total_of(finishes ? row : 0, token, pair),
-                                                       deferred_norm_factor(product_, squares(token)), factors);
+      const float2 result =
+          adds_experts ? total_of_experts(finishes ? row : 0, finishes ? row_tile : 0, pair)
+                       : finish_pair(total_of(finishes ? row : 0, finishes ? token : 0, pair),
+                                     deferred_norm_factor(product_, inputs_.squares(min(token, tokens_ - 1))), factors);
       const Relay output = worker_.stage.output;
       const int place_bits = is_routed && !adds_experts ? product_.routing.place_bits() : 0;
       const auto send = [&](int second, auto values) {
@@ -310,6 +225,8 @@ class DecodeProduct {
   uint32_t& chunk_;
   const ProductScratch layout_;
   const int row_tiles_, column_tiles_, tokens_;
+  const DecodeInputs<kIsPooled> inputs_;
+  StagedOperand operand_;
   int sweep_rows_ = 0;
 };
 

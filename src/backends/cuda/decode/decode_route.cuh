@@ -1,6 +1,7 @@
 // A lone token's experts in the decode kernel, which takes them side by side as one matrix (spread_over_experts()).
 #pragma once
 
+#include "backends/cuda/copies.cuh"
 #include "backends/cuda/decode/decode_block.cuh"
 #include "backends/cuda/experts/choose.cuh"
 

@@ -57,16 +57,13 @@ struct alignas(128) WeightRing {
       __syncwarp();
       const uint32_t slot = chunk % kSlots, offset = copy.offset * ChunkCopy::kUnit,
                      size = copy.size * ChunkCopy::kUnit;
+      if (lane_index() == 0) offsets[slot] = offset;
       if (kHasExperts && copy.pieces > 0) {
         const int piece = min(lane_index(), copy.pieces - 1);
         const std::byte* from = copy.from + route.offsets[(copy.route & ~ChunkCopy::kAwaitsRoute) + piece];
-        __syncwarp();
-        if (lane_index() == 0) offsets[slot] = offset, filled[slot].arrive_and_expect_tx(copy.pieces * size);
-        if (lane_index() == piece) bulk_copy(bytes() + offset + piece * size, from, size, filled[slot], Reuse::kNone);
-      } else if (cute::elect_one_sync()) {
-        offsets[slot] = offset;
-        filled[slot].arrive_and_expect_tx(size);
-        bulk_copy(bytes() + offset, copy.from, size, filled[slot], Reuse::kNone);
+        start_copies(copy.pieces, {bytes() + offset + piece * size, from, size}, filled[slot], Reuse::kNone);
+      } else {
+        start_copy({bytes() + offset, copy.from, size}, filled[slot], Reuse::kNone);
       }
     }
   }

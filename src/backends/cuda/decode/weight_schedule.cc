@@ -15,11 +15,11 @@ class BlockSchedule {
  public:
   explicit BlockSchedule(int ring_bytes) : ring_bytes_(ring_bytes) {}
 
-  void add(const Product& product, int blocks, int block) {
+  void add(const Product& product, int blocks, int block, int sweep_tiles) {
     const PackedMatrix matrix = spread_over_experts(product).matrix;
     if (product.is_routed() && product.epilogue != Epilogue::kAccumulate) awaits_route_ = true;
     matrix_start_ = end_;
-    const int sweep = blocks * kSweepTiles;
+    const int sweep = blocks * sweep_tiles;
     for (int first_row = block; first_row < matrix.row_tiles; first_row += sweep) {
       for (int first = 0; first < matrix.column_tiles; first += kBandTiles) {
         const int end = std::min(matrix.column_tiles, first + kBandTiles);
@@ -94,11 +94,11 @@ Product spread_over_experts(Product product) {
   return product;
 }
 
-WeightSchedule schedule_weights(const std::vector<Product>& products, int blocks, int ring_bytes) {
+WeightSchedule schedule_weights(const std::vector<Product>& products, int blocks, int ring_bytes, int sweep_tiles) {
   WeightSchedule schedule{};
   for (int block = 0; block < blocks; ++block) {
     BlockSchedule own(ring_bytes);
-    for (const Product& product : products) own.add(product, blocks, block);
+    for (const Product& product : products) own.add(product, blocks, block, sweep_tiles);
     if (block == 0) {  // no block has more row tiles
       schedule.stride = round_up(static_cast<int>(own.copies().size()), kWarpSize) + 2 * kWarpSize;
       schedule.copies.resize(static_cast<size_t>(blocks) * schedule.stride);

@@ -11,7 +11,6 @@ namespace quern::cuda {
 // A chunk is a run of up to this many tiles along a row of tiles.
 constexpr int kChunkTiles = 8;
 constexpr int kBandTiles = 2 * kChunkTiles;
-constexpr int kSweepTiles = 16;  // of one block
 constexpr int kMostChunksInRing = 16;
 
 // The gate and the up part of experts, which may be one, and the down matrix.
@@ -38,8 +37,8 @@ struct WeightSchedule {
   int stride;                     // leaves two warps' worth of nulls to read ahead into
 };
 
-// Block b has row tiles b, b + blocks and so on. It takes them in sweeps, and a sweep takes the columns in bands, each
-// down all of its rows.
-WeightSchedule schedule_weights(const std::vector<Product>& products, int blocks, int ring_bytes);
+// Block b has row tiles b, b + blocks and so on. It takes them in sweeps of `sweep_tiles`, and a sweep takes the
+// columns in bands, each down all of its rows.
+WeightSchedule schedule_weights(const std::vector<Product>& products, int blocks, int ring_bytes, int sweep_tiles);
 
 }  // namespace quern::cuda

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Router::Router(Arena& arena, std::span<const Stage> stages, int max_tokens, BlockTokens block_tokens)
-    : block_tokens_(block_tokens) {
+    : block_tokens_(std::move(block_tokens)) {
   size_t sorted_size = 0;
   for (const Stage& stage : stages) {
     if (stage.is_attention || !stage.product.is_routed()) continue;

@@ -1,6 +1,8 @@
 // A batch's way through experts, for the chains of kernels.
 #pragma once
 
+#include <functional>
+
 #include "backends/cuda/experts/sort.h"
 
 namespace quern::cuda {
@@ -16,7 +18,7 @@ struct RoutedTokens {
 class Router {
  public:
   // block_tokens(choices, experts) gives the size of the sorted blocks.
-  using BlockTokens = int (*)(int, int);
+  using BlockTokens = std::function<int(int, int)>;
 
   Router(Arena& arena, std::span<const Stage> stages, int max_tokens, BlockTokens block_tokens);
 

@@ -43,14 +43,19 @@ PrefillChain::PrefillChain(const Queue& queue, Arena& arena, const DeviceModel& 
   normed_ = operands(normed);
   attended_ = operands(attended);
   hidden_ = operands(hidden);
-  prepare_attention_kernel(queue);
 }
 
-void PrefillChain::add_tasks(int first_token, int tokens, std::vector<AttentionTask>& tasks) const {
-  // Later rows see more pages, so they start first.
-  for (int task = divide_up(tokens * group_, kAttentionRows) - 1; task >= 0; --task) {
-    tasks.push_back({first_token, tokens, task * kAttentionRows});
+std::vector<AttentionTask> PrefillChain::tasks_for(std::span<const TokenSlot> slots) const {
+  const int rows = attention_rows(queue_);
+  std::vector<AttentionTask> tasks;
+  for (int first = 0, end = 1; end <= std::ssize(slots); ++end) {
+    if (!slots[end - 1].is_last) continue;
+    // Later rows see more pages, so they start first.
+    for (int task = divide_up((end - first) * group_, rows) - 1; task >= 0; --task)
+      tasks.push_back({first, end - first, task * rows});
+    first = end;
   }
+  return tasks;
 }
 
 void PrefillChain::run(const Launch& launch, const Batch& batch, std::span<const AttentionTask> tasks) const {
@@ -61,8 +66,7 @@ void PrefillChain::run(const Launch& launch, const Batch& batch, std::span<const
     const Stage &stage = model_.stages[i], &next = model_.stages[i + 1];
     if (stage.is_attention) {
       input = {attended_, next.product.matrix.column_tiles};
-      prepare_heads(queue_, stage.attention, batch, results_, results.stride, queries_);
-      attend(queue_, stage.attention, batch, tasks, queries_, input);
+      run_attention(launch, stage.attention, batch, tasks, results, {.operands = input});
       continue;
     }
     Product product = stage.product;
@@ -94,6 +98,13 @@ void PrefillChain::run(const Launch& launch, const Batch& batch, std::span<const
     input = output.operands;
     if (product.is_routed() && accumulates) add_experts(launch, routed, results_, batch, product.outputs());
   }
+}
+
+void PrefillChain::run_attention(const Launch& launch, const Attention& attention, const Batch& batch,
+                                 std::span<const AttentionTask> tasks, InputRows input,
+                                 const ProductOutput& output) const {
+  prepare_heads(launch, attention, batch, input.values, input.stride, queries_);
+  attend(launch, attention, batch, tasks, queries_, output);
 }
 
 void PrefillChain::write_logits(const Launch& launch, const Batch& batch, std::span<const int> rows, float* logits,

@@ -11,10 +11,12 @@ class PrefillChain {
  public:
   PrefillChain(const Queue& queue, Arena& arena, const DeviceModel& model, int max_tokens);
 
-  // Appends the attention tasks of a sequence, whose tokens start at `first_token` of the batch.
-  void add_tasks(int first_token, int tokens, std::vector<AttentionTask>& tasks) const;
+  [[nodiscard]] std::vector<AttentionTask> tasks_for(std::span<const TokenSlot> slots) const;
   // Runs all stages but the last. The tasks are on the device.
   void run(const Launch& launch, const Batch& batch, std::span<const AttentionTask> tasks) const;
+  // One attention stage of that, from rows of projected queries, keys and values.
+  void run_attention(const Launch& launch, const Attention& attention, const Batch& batch,
+                     std::span<const AttentionTask> tasks, InputRows input, const ProductOutput& output) const;
   // Runs the last stage on the batch's tokens `rows`, which are on the device.
   void write_logits(const Launch& launch, const Batch& batch, std::span<const int> rows, float* logits,
                     int stride) const;

@@ -42,7 +42,7 @@ class NarrowProduct {
 
   __device__ __forceinline__ void run() {
     if (lane_index() == 0) shared_.rings[warp_].initialize(1);
-    cutlass::arch::fence_view_async_shared();
+    fence_for_hardware();
     __syncwarp();
     const int row_tiles = product_.matrix.row_tiles;
     const int64_t all = int64_t{product_.blocks} * row_tiles, end = all * (blockIdx.x + 1) / gridDim.x;
@@ -57,10 +57,9 @@ class NarrowProduct {
   }
 
  private:
-  __device__ void stage_inputs(int block) const {
+  __device__ void stage_inputs(const CallerToken& token) const {
     constexpr int kAtOnce = 4;
     const int member = warp_ % tokens_, sharers = kWarps / tokens_;
-    const CallerToken token(product_, block, member);
     if (warp_ >= sharers * tokens_ || !token.exists()) return;
     for (int first = warp_ / tokens_; first < column_tiles_; first += kAtOnce * sharers) {
       float4 values[2 * kAtOnce];
@@ -81,9 +80,8 @@ class NarrowProduct {
   // Starts copying the warp's next tile, if it has one.
   __device__ void copy_next() {
     if (uncopied_ <= 0) return;
-    if (cute::elect_one_sync())
-      bulk_copy(slot(copy_place_.slot), next_tile_, part_.tile_bytes,
-                shared_.rings[warp_].reserve(copy_place_, part_.tile_bytes), Reuse::kNone);
+    start_copy({slot(copy_place_.slot), next_tile_, static_cast<uint32_t>(part_.tile_bytes)},
+               shared_.rings[warp_].reserve(copy_place_), Reuse::kNone);
     __syncwarp();
     copy_place_.advance(product_.slots);
     next_tile_ += kWarps * part_.tile_bytes, uncopied_ -= kWarps;
@@ -131,8 +129,9 @@ class NarrowProduct {
     if (threadIdx.x < row_tiles)
       prefetch_to_l2(product_.matrix.pair((first_row_tile + threadIdx.x) * kTilePairs, matrix),
                      kTilePairs * sizeof(float4));
+    const CallerToken token(product_, block, warp_ % tokens_);
     await_previous_kernel();
-    stage_inputs(block);
+    stage_inputs(token);
     for (int done = 0, first = warp_; done < row_tiles; done += batch_rows) {
       const int rows = min(batch_rows, row_tiles - done), count = rows * column_tiles_;
       __syncthreads();

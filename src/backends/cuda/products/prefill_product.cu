@@ -2,7 +2,7 @@
 // of tiles, and the block shares 128 tokens of input. Blocks are persistent, and copies run ahead across jobs.
 #include "backends/cuda/products/prefill_product.h"
 
-#include <cutlass/arch/reg_reconfig.h>
+#include <algorithm>
 
 #include "backends/cuda/overlap.cuh"
 #include "backends/cuda/products/caller.cuh"
@@ -15,16 +15,17 @@ namespace {
 
 constexpr int kBlockTokens = Operands::kBlockTokens;
 constexpr int kPieceBytes = kBlockTokens * Operands::kPieceRuns * sizeof(uint4);  // the input for a quarter tile
-constexpr int kInputSlots = 5;
-constexpr int kWeightSlots = 2;
+constexpr int kMaxInputSlots = 5;
+constexpr int kMaxWeightSlots = 2;
+// Without setmaxnreg, a fourth would leave the others too few registers.
+constexpr int most_groups(bool is_hopper) { return is_hopper ? kMaxGroups : kMaxGroups - 1; }
 // Jobs that run together cover this many blocks of tokens, so that their inputs stay in L2.
 constexpr int kBandBlocks = 8;
 
-struct Shared {
-  SharedRing<kInputSlots> input_ring;
-  SharedRing<kWeightSlots> weight_ring;
-  alignas(128) std::byte inputs[kInputSlots][kPieceBytes];
-  // Each warp's weight slots follow, and then the codebooks.
+// The input slots follow, then each warp's weight slots, and then the codebooks.
+struct alignas(128) Shared {
+  SharedRing<kMaxInputSlots> input_ring;
+  SharedRing<kMaxWeightSlots> weight_ring;
 };
 
 struct Arguments {
@@ -38,7 +39,9 @@ struct Arguments {
   CallerProduct caller;
   int warps;  // that multiply
   int row_blocks, token_blocks;
-  int slot_bytes;  // the largest tile
+  int input_slots, weight_slots;
+  int slot_bytes;     // the largest tile, or half of it
+  bool takes_halves;  // F16 tiles are so large that whole ones would leave room for few warps
 };
 
 struct Job : WarpRow {
@@ -58,57 +61,76 @@ __device__ __forceinline__ void for_each_job(const Arguments& arguments, int war
   }
 }
 
+__device__ std::byte* input_slot(Shared& shared, uint32_t slot) {
+  return reinterpret_cast<std::byte*>(&shared + 1) + slot * kPieceBytes;
+}
+
 __device__ std::byte* weight_slot(const Arguments& arguments, Shared& shared, int warp, uint32_t slot) {
-  return reinterpret_cast<std::byte*>(&shared + 1) + (warp * kWeightSlots + slot) * arguments.slot_bytes;
+  return input_slot(shared, arguments.input_slots) + (warp * arguments.weight_slots + slot) * arguments.slot_bytes;
 }
 
 __device__ void copy_inputs(const Arguments& arguments, Shared& shared) {
-  uint32_t piece = 0;
+  RingPlace place;
   for_each_job(arguments, 0, [&](Job job) {
     const auto* from = reinterpret_cast<const std::byte*>(arguments.input.run(job.token_block * kBlockTokens, 0));
 #pragma unroll 1
-    for (int i = 0; i < arguments.input.column_tiles * kTileQuarters; ++i, ++piece, from += kPieceBytes) {
-      const Barrier& filled = shared.input_ring.reserve(piece, kPieceBytes);
-      bulk_copy(shared.inputs[piece % kInputSlots], from, kPieceBytes, filled);
+    for (int i = 0; i < arguments.input.column_tiles * kTileQuarters; ++i, from += kPieceBytes) {
+      start_copy({input_slot(shared, place.slot), from, kPieceBytes}, shared.input_ring.reserve(place));
+      place.advance(arguments.input_slots);
     }
   });
 }
 
-__device__ void copy_weights(const Arguments& arguments, Shared& shared, int warp) {
+__device__ void copy_weights(const Arguments& arguments, Shared& shared, ServedWarps served) {
   const PackedMatrix& matrix = arguments.product.matrix;
-  uint32_t piece = 0;
-  for_each_job(arguments, warp, [&](Job job) {
+  RingPlace place;
+  for_each_job(arguments, served.own, [&](Job job) {
     const std::byte* from = matrix.tile(job.row_tile, 0, job.matrix);
-    const int bytes = matrix.part_of(job.row_tile).tile_bytes;
+    const uint32_t bytes = min(matrix.part_of(job.row_tile).tile_bytes, arguments.slot_bytes);
 #pragma unroll 1
-    for (int i = 0; i < matrix.column_tiles; ++i, ++piece, from += bytes) {
-      const Barrier& filled = shared.weight_ring.reserve(piece, bytes);
-      bulk_copy(weight_slot(arguments, shared, warp, piece % kWeightSlots), from, bytes, filled);
+    for (int i = 0; i < matrix.column_tiles * (arguments.takes_halves ? 2 : 1); ++i, from += bytes) {
+      start_copies(served.count, {weight_slot(arguments, shared, served.own, place.slot), from, bytes},
+                   shared.weight_ring.reserve(place));
+      place.advance(arguments.weight_slots);
     }
   });
 }
 
-// Sums a row of tiles. `tile_index` counts the block's column tiles so far.
+struct Places {
+  RingPlace input, weights;
+};
+
 template <class Block>
-__device__ __forceinline__ void sum_row(const Arguments& arguments, Shared& shared, int warp, uint32_t tile_index,
+__device__ __forceinline__ void sum_row(const Arguments& arguments, Shared& shared, int warp, Places& places,
                                         const std::byte* codebook, float (&sums)[64]) {
   using Input = SharedOperand<kBlockBytes, Operands::kPieceRuns * kBlockBytes>;
+  const auto acquire_weights = [&]() QUERN_INLINE {
+    return weight_slot(arguments, shared, warp, shared.weight_ring.acquire(places.weights));
+  };
+  const auto release_weights = [&]() QUERN_INLINE {
+    shared.weight_ring.release(places.weights);
+    places.weights.advance(arguments.weight_slots);
+  };
 #pragma unroll 1
-  for (const uint32_t end = tile_index + arguments.input.column_tiles; tile_index != end; ++tile_index) {
-    const Tile tile{weight_slot(arguments, shared, warp, shared.weight_ring.acquire(tile_index)), codebook};
+  for (int left = arguments.input.column_tiles; left > 0; --left) {
+    Tile tile{acquire_weights(), codebook};
     unrolled<kTileQuarters>([&](auto quarter) QUERN_INLINE {
+      if (std::is_same_v<Block, F16> && quarter == kTileQuarters / 2 && arguments.takes_halves) {
+        release_weights();
+        tile.bytes = acquire_weights() - TileLayout<F16>::kBytes / 2;
+      }
       QuarterFragments fragments;
       read_quarter<Block, quarter>(tile, fragments);
       pin(fragments);
-      const uint32_t piece = tile_index * kTileQuarters + quarter;
-      const Input input(shared.inputs[shared.input_ring.acquire(piece)]);
-      multiply_and_wait(sums, [&] {
+      const Input input(input_slot(shared, shared.input_ring.acquire(places.input)));
+      multiply_and_wait(sums, [&]() QUERN_INLINE {
 #pragma unroll
-        for (int step = 0; step < kQuarterSteps; ++step) group_mma<Major::K>(sums, fragments[step], input.step(step));
+        for (int step = 0; step < kQuarterSteps; ++step) group_mma<Major::K>(sums, fragments[step], input, step);
       });
-      shared.input_ring.release(piece);
+      shared.input_ring.release(places.input);
+      places.input.advance(arguments.input_slots);
     });
-    shared.weight_ring.release(tile_index);
+    release_weights();
   }
 }
 
@@ -183,15 +205,14 @@ __device__ __forceinline__ void finish_callers(const Arguments& arguments, Job j
 
 __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& shared, int warp) {
   const PackedMatrix& matrix = arguments.product.matrix;
-  uint32_t tile_index = 0;
+  Places places;
   for_each_job(arguments, warp, [&](Job job) QUERN_INLINE {
     float sums[64] = {};
     const MatrixPart& part = matrix.part_of(job.row_tile);
     const std::byte* codebook = weight_slot(arguments, shared, arguments.warps, 0) + part.codebook_at;
     visit_tile_format(uniform(part.format), [&]<class Block>(std::type_identity<Block>) QUERN_INLINE {
-      sum_row<Block>(arguments, shared, warp, tile_index, codebook, sums);
+      sum_row<Block>(arguments, shared, warp, places, codebook, sums);
     });
-    tile_index += matrix.column_tiles;
     if (job.is_spare) return;
     if (arguments.token_outputs != nullptr) return finish_callers(arguments, job, sums);
     switch (arguments.product.epilogue) {
@@ -213,24 +234,25 @@ __device__ __forceinline__ void run_jobs(const Arguments& arguments, Shared& sha
 }
 
 // The first warpgroup copies, and gives its registers to the others.
-__global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tiles(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__((most_groups(kIsHopper) + 1) * kGroupThreads, 1)
+    multiply_tiles(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
     shared.input_ring.initialize(arguments.warps);
-    shared.weight_ring.initialize(arguments.warps, arguments.warps);
-    cutlass::arch::fence_view_async_shared();
+    shared.weight_ring.initialize(arguments.warps, kWeightCopiers);
+    fence_for_hardware();
   }
   copy_codebooks(arguments.product.matrix.codebooks, weight_slot(arguments, shared, arguments.warps, 0));
   __syncthreads();
   const int warp = warp_index();
   if (warp == 0 || warp >= kGroupWarps || arguments.matrices.table != nullptr) await_previous_kernel();
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
-    if (threadIdx.x == 0) copy_inputs(arguments, shared);
-    if (const int served = served_warp(warp); served < arguments.warps) copy_weights(arguments, shared, served);
+    give_up_registers<32>();
+    warp == 0 ? copy_inputs(arguments, shared) : copy_weights(arguments, shared, {warp - 1, arguments.warps});
+    finish_copies();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<112>();
+    take_registers<112>();
     run_jobs(arguments, shared, warp - kGroupWarps);
   }
 }
@@ -238,11 +260,17 @@ __global__ void __launch_bounds__(kMaxProductThreads, 1) multiply_tiles(const __
 void launch_product(const Launch& launch, Arguments& arguments) {
   const PackedMatrix& matrix = arguments.product.matrix;
   arguments.token_blocks = divide_up(arguments.tokens, kBlockTokens);
-  arguments.slot_bytes = largest_tile_bytes(matrix);
+  arguments.takes_halves = std::ranges::all_of(matrix.parts, [](const MatrixPart& part) {
+    return part.tiles == nullptr || part.format == place_of<F16>(AllFormats{});
+  });
+  arguments.slot_bytes = matrix.largest_tile_bytes() / (arguments.takes_halves ? 2 : 1);
   const auto shared_bytes = [&](int groups) {
-    return static_cast<int>(sizeof(Shared)) + groups * kGroupWarps * kWeightSlots * arguments.slot_bytes +
-           matrix.codebooks.bytes;
+    return static_cast<int>(sizeof(Shared)) + arguments.input_slots * kPieceBytes +
+           groups * kGroupWarps * arguments.weight_slots * arguments.slot_bytes + matrix.codebooks.bytes;
   };
+  const auto fits = [&](int groups) { return shared_bytes(groups) <= launch.shared_bytes(); };
+  arguments.input_slots = launch.is_hopper() ? kMaxInputSlots : 2;
+  for (arguments.weight_slots = kMaxWeightSlots; !fits(1) && arguments.weight_slots > 1;) --arguments.weight_slots;
   const auto row_blocks = [&](int groups) { return row_blocks_of(matrix, groups); };
 
   // Fewer warpgroups make more jobs to share out, but hide less of each other's waiting. Sums are the same for any.
@@ -251,9 +279,11 @@ void launch_product(const Launch& launch, Arguments& arguments) {
     return kJobTime[groups] * divide_up(row_blocks(groups) * arguments.token_blocks, launch.multiprocessors());
   };
   int groups = 1;
-  for (int more = 2; more <= kMaxGroups && shared_bytes(more) <= launch.shared_bytes(); ++more) {
+  for (int more = 2; more <= most_groups(launch.is_hopper()) && fits(more); ++more) {
     if (time(more) <= time(groups)) groups = more;
   }
+  arguments.input_slots =
+      std::min(kMaxInputSlots, arguments.input_slots + (launch.shared_bytes() - shared_bytes(groups)) / kPieceBytes);
   arguments.warps = groups * kGroupWarps;
   arguments.row_blocks = row_blocks(groups);
   const int blocks = std::min(arguments.row_blocks * arguments.token_blocks, launch.multiprocessors());

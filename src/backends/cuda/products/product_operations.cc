@@ -15,8 +15,12 @@ namespace {
 
 // Tokens, with their padding, are counted in an int.
 constexpr int64_t kMaxSlots = int64_t{1} << 30;
-// Up to this many tokens for each matrix, splitting the columns gains more than the prefill kernel's efficiency.
-constexpr int kMostTokensToSplit = 2 * kMaxWideTokens;
+
+// Whether splitting the columns gains more than the prefill kernel's efficiency, for this many tokens for each matrix.
+bool is_worth_splitting(const Launch& launch, int tokens, int64_t row_tiles) {
+  const int64_t warps = row_tiles * divide_up(tokens, Operands::kBlockTokens);
+  return tokens <= Operands::kBlockTokens / 2 || warps < int64_t{4} * launch.multiprocessors();
+}
 
 void require_few_enough(const char* operation, int64_t slots) {
   if (slots > kMaxSlots)
@@ -42,8 +46,11 @@ class DeviceWeights final : public PackedWeights {
     const int64_t all_tokens = call.out.shape.elements() / product.rows;
     require_few_enough("matmul", all_tokens);
     const auto tokens = static_cast<int>(all_tokens / product.matrices);
-    const bool is_narrow = tokens <= most_narrow_tokens(launch, matrix_), is_wide = tokens <= kMostTokensToSplit;
-    product.block_tokens = is_narrow ? tokens : is_wide ? wide_block_tokens(tokens) : Operands::kBlockTokens;
+    const bool is_narrow = tokens <= most_narrow_tokens(launch, matrix_);
+    const bool is_wide = is_worth_splitting(launch, tokens, int64_t{product.matrices} * matrix_.row_tiles);
+    product.block_tokens = is_narrow ? tokens
+                           : is_wide ? wide_block_tokens(tokens, launch.is_hopper())
+                                     : Operands::kBlockTokens;
     product.block_matrices.run = divide_up(tokens, product.block_tokens);
     product.blocks = product.matrices * product.block_matrices.run;
     product.outer_shares = static_cast<int>(call.out.shape[0] / shape_[0]);
@@ -66,9 +73,10 @@ class DeviceWeights final : public PackedWeights {
     if (product.matrices > kMaxSortedExperts)
       throw Error(fmt::format("expert_matmul: {} experts are more than CUDA's limit of {}", product.matrices,
                               kMaxSortedExperts));
-    const bool is_wide = divide_up(tokens, product.matrices) <= kMaxWideTokens;
+    const bool is_wide = divide_up(tokens, product.matrices) <= kMaxWideExpertTokens;
     SortedChoices sorted = SortedChoices::sized_for(
-        tokens, product.matrices, is_wide ? wide_expert_tokens(tokens, product.matrices) : Operands::kBlockTokens);
+        tokens, product.matrices,
+        is_wide ? wide_expert_tokens(tokens, product.matrices, launch.is_hopper()) : Operands::kBlockTokens);
     const Scratch memory(launch, sorted.size() * sizeof(int));
     sorted = sorted.stored_in(memory.data<int>());
     sort_by_expert(launch, call.ids, product.matrices, sorted);

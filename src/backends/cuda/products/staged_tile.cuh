@@ -1,4 +1,4 @@
-// A warp's product of one tile with up to eight tokens, whose inputs are in shared memory.
+// A warp's product of one tile with up to eight tokens, whose inputs it holds in registers.
 #pragma once
 
 #include "backends/cuda/products/inputs.cuh"
@@ -8,34 +8,49 @@ namespace quern::cuda {
 
 constexpr int kMmaTokens = 8;
 
-// One token's column tile.
-struct StagedInput {
-  uint4 runs[8][4];                         // for each place in a quad
-  alignas(8) half means[4][kTileQuarters];  // the same
-  float unscale;
-  uint4 padding;  // against bank conflicts
+// A column tile of some tokens.
+template <int kTokens>
+struct StagedTile {
+  uint4 runs[8][kTokens][4];                         // for each place in a quad
+  alignas(8) half means[kTokens][4][kTileQuarters];  // the same
+  float unscale[kTokens];
 
-  __device__ void store(const ScaledInputs& scaled) {
-    if (lane_index() == 0) unscale = scaled.unscale;
+  __device__ void store(const ScaledInputs& scaled, int token = 0) {
+    if (lane_index() == 0) unscale[token] = scaled.unscale;
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      if (place_in_quad() == 0) means[lane_index() / 8][2 * slab + quad_index() % 2] = scaled.means[slab];
-      reinterpret_cast<uint2*>(&runs[slab * 4 + lane_index() % 8 / 2][lane_index() / 8])[lane_index() % 2] =
+      if (place_in_quad() == 0) means[token][lane_index() / 8][2 * slab + quad_index() % 2] = scaled.means[slab];
+      reinterpret_cast<uint2*>(&runs[slab * 4 + lane_index() % 8 / 2][token][lane_index() / 8])[lane_index() % 2] =
           scaled.pairs[slab];
     }
   }
 };
 
+// In shared memory, each token has its own.
+struct StagedInput : StagedTile<1> {
+  uint4 padding;  // against bank conflicts
+};
+
+// In global memory, a warp's loads should take whole lines.
+struct alignas(128) PooledInputs : StagedTile<kMmaTokens> {};
+
 // The tokens' staged inputs as the second operand of mma.
 class StagedOperand {
  public:
-  __device__ StagedOperand(const StagedInput* staged, int tokens) {
-    const StagedInput& own = staged[min(quad_index(), tokens - 1)];
+  StagedOperand() = default;
+
+  template <class Staged>
+  __device__ StagedOperand(const Staged* staged, int tokens) {
+    constexpr uint32_t kTokens = std::extent_v<decltype(staged->unscale)>;
+    const uint32_t own = min(quad_index(), tokens - 1);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) runs_[i] = own.runs[i][place_in_quad()];
+    for (int i = 0; i < 8; ++i) runs_[i] = staged[own / kTokens].runs[i][own % kTokens][place_in_quad()];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) unscale_[i] = staged[min(2 * place_in_quad() + i, tokens - 1)].unscale;
-    means_ = *reinterpret_cast<const uint2*>(own.means[place_in_quad()]);
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t token = min(2 * place_in_quad() + i, tokens - 1);
+      unscale_[i] = staged[token / kTokens].unscale[token % kTokens];
+    }
+    means_ = *reinterpret_cast<const uint2*>(staged[own / kTokens].means[own % kTokens][place_in_quad()]);
   }
 
   // Adds a tile to the lane's totals, for its pair of rows and tokens 2 * place_in_quad() and the next.

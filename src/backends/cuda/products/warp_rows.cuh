@@ -1,15 +1,12 @@
 // How the wgmma products deal a matrix's rows of tiles to their warps.
 #pragma once
 
-#include <climits>
-
 #include "backends/cuda/warpgroup.cuh"
 
 namespace quern::cuda {
 
 // A thread block has a warpgroup that copies, and up to this many that multiply.
 constexpr int kMaxGroups = 4;
-constexpr int kMaxProductThreads = (kMaxGroups + 1) * kGroupThreads;
 
 // A warpgroup multiplies tiles of one format, so each part starts a new one.
 QUERN_PORTABLE int warps_for(const MatrixPart& part) {
@@ -22,17 +19,17 @@ inline int row_blocks_of(const PackedMatrix& matrix, int groups) {
   return divide_up(warps, groups * kGroupWarps);
 }
 
-inline int largest_tile_bytes(const PackedMatrix& matrix) {
-  int bytes = 0;
-  for (const MatrixPart& part : matrix.parts) bytes = std::max(bytes, part.tile_bytes);
-  return bytes;
-}
-
 // The first warp of the copying group takes the inputs. A warp starts its lanes' copies one after another, so the
-// others share the weights. This is the multiplying warp that a thread copies them for, if there is one of that number.
-__device__ inline int served_warp(int warp) {
-  return warp == 0 ? INT_MAX : lane_index() * (kGroupWarps - 1) + warp - 1;
-}
+// others share the weights.
+constexpr int kWeightCopiers = kGroupWarps - 1;
+
+// The multiplying warps that one of those serves, a lane each.
+struct ServedWarps {
+  int count, own;
+
+  __device__ ServedWarps(int copier, int warps)
+      : count(divide_up(warps - copier, kWeightCopiers)), own(min(lane_index(), count - 1) * kWeightCopiers + copier) {}
+};
 
 struct WarpRow {
   int row_tile;

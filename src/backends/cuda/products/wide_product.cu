@@ -1,9 +1,8 @@
 // Each warp has a row of tiles, and a thread block takes one split of their columns for one block of tokens.
 #include "backends/cuda/products/wide_product.h"
 
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <bit>
+#include <algorithm>
+#include <array>
 
 #include "backends/cuda/overlap.cuh"
 #include "backends/cuda/products/warp_rows.cuh"
@@ -19,6 +18,13 @@ constexpr int kMaxSlots = 8;
 constexpr int kFewTokens = 16;
 constexpr int kSpareSharedBytes = 1 << 10;
 
+// Kernels exist for these numbers of tokens.
+using Widths = std::integer_sequence<int, kFewTokens, 32, 64, 80, kMaxWideTokens>;
+
+// Each token takes a register of every thread that multiplies.
+constexpr int most_groups(int width) { return width <= 64 ? kMaxGroups : width <= 80 ? 3 : 2; }
+constexpr int registers_of(int width) { return width <= 64 ? 112 : width <= 80 ? 160 : 232; }
+
 // The slots follow, and then the codebooks. A slot has a column tile's inputs, and then each warp's weights.
 struct alignas(128) Shared {
   SharedRing<kMaxSlots> ring;
@@ -30,26 +36,16 @@ struct Arguments : WideProduct {
   int input_bytes, tile_bytes;  // in a slot
 };
 
-// Four 8 x 8 matrices of f16 from shared memory, as mma operands. Each lane names one of their rows.
-__device__ inline uint4 load_four_matrices(const uint4* row) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(cute::cast_smem_ptr_to_uint(row)));
-  return m;
-}
-
 // Tokens past the block's get whatever follows its inputs, and their sums are dropped.
 template <class Block, int kSums>
 __device__ __forceinline__ void add_tile(Tile tile, const WideInputs* inputs, float (&totals)[kSums]) {
   float sums[kSums] = {};
   const auto add_step = [&](int step, const uint32_t(&fragment)[4]) QUERN_INLINE {
+    const SharedOperand<kBlockBytes, sizeof(WideInputs)> operand(inputs);
     if constexpr (2 * kSums == kFewTokens) {
-      const uint4 runs = load_four_matrices(inputs[lane_index() / 16].runs[2 * step] + lane_index() % 16);
-      mma(reinterpret_cast<float(&)[4]>(sums[0]), fragment, runs.x, runs.y);
-      mma(reinterpret_cast<float(&)[4]>(sums[4]), fragment, runs.z, runs.w);
+      warp_mma<Major::K>(sums, fragment, operand, step);
     } else {
-      group_mma<Major::K>(sums, fragment, SharedOperand<kBlockBytes, sizeof(WideInputs)>(inputs).step(step));
+      group_mma<Major::K>(sums, fragment, operand, step);
     }
   };
   unrolled<kTileQuarters>([&](auto quarter) QUERN_INLINE {
@@ -100,13 +96,15 @@ class Job {
     await_previous_kernel();
     const auto* inputs = reinterpret_cast<const std::byte*>(arguments_.inputs) +
                          static_cast<size_t>(block_) * arguments_.matrix.column_tiles * arguments_.input_bytes;
-    copy_columns(inputs, arguments_.input_bytes, 0, Reuse::kNormal);
+    copy_columns(inputs, arguments_.input_bytes, 0, [](Copy copy, const Barrier& filled) { start_copy(copy, filled); });
   }
 
-  __device__ void copy_weights(int matrix, int warp) const {
-    const int row_tile = row_of_warp(arguments_.matrix, first_warp_ + warp).row_tile;
+  __device__ void copy_weights(int matrix, ServedWarps served) const {
+    const int row_tile = row_of_warp(arguments_.matrix, first_warp_ + served.own).row_tile;
+    const Reuse reuse = arguments_.blocks > 1 ? Reuse::kNormal : Reuse::kNone;
     copy_columns(arguments_.matrix.tile(row_tile, 0, matrix), arguments_.matrix.part_of(row_tile).tile_bytes,
-                 weights_at(warp), arguments_.blocks > 1 ? Reuse::kNormal : Reuse::kNone);
+                 weights_at(served.own),
+                 [&](Copy copy, const Barrier& filled) { start_copies(served.count, copy, filled, reuse); });
   }
 
   template <int kSums>
@@ -136,17 +134,18 @@ class Job {
  private:
   __device__ int weights_at(int warp) const { return arguments_.input_bytes + warp * arguments_.tile_bytes; }
 
-  __device__ void copy_columns(const std::byte* from, int bytes, int at, Reuse reuse) const {
+  template <class Start>
+  __device__ void copy_columns(const std::byte* from, uint32_t bytes, int at, Start start) const {
     RingPlace place;
 #pragma unroll 1
     for (int first = split_; first < arguments_.partials; first += arguments_.splits) {
 #pragma unroll 1
       for (int tile = first; tile < arguments_.matrix.column_tiles;
            tile += arguments_.partials, place.advance(arguments_.slots)) {
-        const Barrier& filled = shared_.ring.reserve(place, bytes);
-        bulk_copy(slot(place.slot) + at, from + static_cast<size_t>(tile) * bytes, bytes, filled, reuse);
+        start({slot(place.slot) + at, from + static_cast<size_t>(tile) * bytes, bytes}, shared_.ring.reserve(place));
       }
     }
+    finish_copies();
   }
 
   template <int kSums>
@@ -172,7 +171,7 @@ class Job {
 
 // The bound for few tokens is what limits their registers.
 template <int kTokens>
-__global__ void __launch_bounds__(kMaxProductThreads + (kTokens == kFewTokens ? kGroupThreads : 0), 1)
+__global__ void __launch_bounds__((most_groups(kTokens) + (kTokens == kFewTokens ? 2 : 1)) * kGroupThreads, 1)
     multiply_tens(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -180,20 +179,25 @@ __global__ void __launch_bounds__(kMaxProductThreads + (kTokens == kFewTokens ? 
   const int matrix = job.find_matrix();
   if (matrix < 0) return;
   if (threadIdx.x == 0) {
-    shared.ring.initialize(arguments.warps, arguments.warps + 1);
-    cutlass::arch::fence_view_async_shared();
+    shared.ring.initialize(arguments.warps, 1 + kWeightCopiers);
+    fence_for_hardware();
   }
   copy_codebooks(arguments.matrix.codebooks, job.slot(arguments.slots));
   __syncthreads();
   if (const int warp = warp_index(); warp < kGroupWarps) {
-    if constexpr (kTokens > kFewTokens) cutlass::arch::warpgroup_reg_dealloc<32>();
-    if (threadIdx.x == 0) job.copy_inputs();
-    if (const int served = served_warp(warp); served < arguments.warps) job.copy_weights(matrix, served);
-  } else {
-    if constexpr (kTokens > kFewTokens) cutlass::arch::warpgroup_reg_alloc<112>();
+    if constexpr (kTokens > kFewTokens) give_up_registers<32>();
+    warp == 0 ? job.copy_inputs() : job.copy_weights(matrix, {warp - 1, arguments.warps});
+  } else if constexpr (kTokens <= most_wide_tokens(kIsHopper)) {
+    if constexpr (kTokens > kFewTokens) take_registers<registers_of(kTokens)>();
     await_previous_kernel();
     job.multiply<kTokens / 2>(warp - kGroupWarps);
   }
+}
+
+template <int... kWidths>
+auto narrowest_kernel(int tokens, std::integer_sequence<int, kWidths...> /*widths*/) {
+  const std::array kernels{std::pair{kWidths, &launch_overlapped<multiply_tens<kWidths>, Arguments>}...};
+  return *std::ranges::find_if(kernels, [&](const auto& kernel) { return kernel.first >= tokens; });
 }
 
 // In the time that a multiprocessor takes to fetch a tile. Inputs, the start of a job and the splits' sums cost too.
@@ -218,33 +222,30 @@ int quickest_splits(const PackedMatrix& matrix, int blocks, int multiprocessors)
 }
 
 void multiply(const Launch& launch, const WideProduct& product) {
-  const int width = std::max<int>(kFewTokens, std::bit_ceil<unsigned>(product.block_tokens));
+  const auto [width, launch_kernel] = narrowest_kernel(product.block_tokens, Widths{});
   const auto input_bytes = [](int tokens) {
     return tokens / WideInputs::kTokens * static_cast<int>(sizeof(WideInputs));
   };
   Arguments arguments{product};
   arguments.input_bytes = input_bytes(product.block_tokens);
-  arguments.tile_bytes = largest_tile_bytes(product.matrix);
+  arguments.tile_bytes = product.matrix.largest_tile_bytes();
   const int fixed_bytes = sizeof(Shared) + product.matrix.codebooks.bytes,
             room = launch.shared_bytes() - fixed_bytes - kSpareSharedBytes;
+  const int read_bytes = input_bytes(width);
   const auto slot_bytes = [&](int groups) {
-    return round_up(std::max(input_bytes(width), arguments.input_bytes + groups * kGroupWarps * arguments.tile_bytes),
-                    128);
+    return round_up(std::max(read_bytes, arguments.input_bytes + groups * kGroupWarps * arguments.tile_bytes), 128);
   };
   const auto time = [&](int groups) {
     return estimated_time(product.matrix, product.blocks, product.splits, groups, launch.multiprocessors());
   };
   int groups = 1;
-  for (int more = 2; more <= kMaxGroups && 2 * slot_bytes(more) <= room; ++more) {
+  for (int more = 2; more <= most_groups(width) && 2 * slot_bytes(more) <= room; ++more) {
     if (time(more) <= time(groups)) groups = more;
   }
   arguments.warps = groups * kGroupWarps;
   arguments.slot_bytes = slot_bytes(groups);
   arguments.slots = std::min(kMaxSlots, room / arguments.slot_bytes);
   const unsigned jobs = row_blocks_of(product.matrix, groups) * product.splits * product.blocks;
-  const auto launch_kernel = width == kMaxWideTokens ? launch_overlapped<multiply_tens<kMaxWideTokens>, Arguments>
-                             : width == kFewTokens   ? launch_overlapped<multiply_tens<kFewTokens>, Arguments>
-                                                     : launch_overlapped<multiply_tens<2 * kFewTokens>, Arguments>;
   launch_kernel(launch, jobs, (groups + 1) * kGroupThreads, fixed_bytes + arguments.slots * arguments.slot_bytes,
                 arguments);
 }

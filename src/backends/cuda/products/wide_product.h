@@ -6,7 +6,10 @@
 
 namespace quern::cuda {
 
-constexpr int kMaxWideTokens = 64;  // in a block of tokens
+constexpr int kMaxWideTokens = 128;  // in a block of tokens
+
+// The portable form has no room for the inputs of more.
+constexpr int most_wide_tokens(bool is_hopper) { return is_hopper ? kMaxWideTokens : 32; }
 
 // A column tile of eight tokens, as wgmma reads it.
 struct alignas(128) WideInputs {
@@ -35,13 +38,16 @@ struct WideProduct {
 };
 
 // The tokens in each of the fewest equal blocks that hold `tokens`.
-inline int wide_block_tokens(int tokens) {
-  return round_up(divide_up(tokens, divide_up(tokens, kMaxWideTokens)), WideInputs::kTokens);
+inline int wide_block_tokens(int tokens, bool is_hopper) {
+  return round_up(divide_up(tokens, divide_up(tokens, most_wide_tokens(is_hopper))), WideInputs::kTokens);
 }
 
+constexpr int kMaxWideExpertTokens = kMaxWideTokens / 2;
+
 // The same for experts. A block of twice the mean holds most experts' tokens.
-inline int wide_expert_tokens(int choices, int experts) {
-  return wide_block_tokens(std::min(2 * divide_up(choices, experts), kMaxWideTokens));
+inline int wide_expert_tokens(int choices, int experts, bool is_hopper) {
+  return wide_block_tokens(
+      std::min({2 * divide_up(choices, experts), kMaxWideExpertTokens, most_wide_tokens(is_hopper)}), is_hopper);
 }
 
 // The power of two, up to kMaxSplits, that keeps the multiprocessors busiest.

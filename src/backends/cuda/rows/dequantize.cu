@@ -83,7 +83,7 @@ class BlockTile {
       const std::byte* source = index < task.blocks.count() ? task.source.find(task.blocks[index]) : nullptr;
       if (source == nullptr) return;
 #pragma unroll
-      for (int byte = 0; byte < sizeof(Block); byte += 32) prefetch_sector(source + byte);
+      for (int byte = 0; byte < sizeof(Block); byte += 32) prefetch_line(source + byte);
     }
   }
 

@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kThreads, 5) turn_pairs(const __grid_constant_
     const auto* first = static_cast<const uint16_t*>(task.x.data) + at[kX] + head * task.x_strides[2] + column;
 #pragma unroll 1
     for (int64_t own = head; own < task.heads; own += task.head_distance, first += task.x.run_step) {
-      prefetch_sector(first);
-      prefetch_sector(first + distance);
+      prefetch_line(first);
+      prefetch_line(first + distance);
     }
   }
 

@@ -4,14 +4,14 @@
 
 #include <bit>
 
-#include "backends/cuda/cluster.cuh"
 #include "backends/cuda/primitives.cuh"
+#include "backends/cuda/rows/cluster.cuh"
 #include "backends/cuda/rows/shares.cuh"
 
 namespace quern::cuda {
 
 constexpr int kMaxTeamThreads = 512;
-constexpr int kMaxTeamsBlocks = 8;  // the largest cluster that is portable
+constexpr int kMaxTeamsBlocks = 8;  // the largest cluster that all Hopper GPUs take
 
 // The fewest threads that hold this many columns at once, up to `most`.
 inline int team_threads(int64_t columns, int most = kMaxTeamThreads) {
@@ -97,7 +97,7 @@ template <class Value>
 class Team {
  public:
   __device__ explicit Team(int blocks = 1) : blocks_(blocks) {
-    if (blocks > 1) announce_block();
+    if (kIsHopper && blocks > 1) announce_block();
   }
 
   template <class Fold>
@@ -123,7 +123,7 @@ class Team {
     const int warp = threadIdx.x % (kMaxTeamThreads / kWarpSize);
     value = warp < warps ? own[warp] : neutral;
     over_lanes(kMaxTeamThreads / kWarpSize);
-    if (blocks_ == 1) return value;
+    if (!kIsHopper || blocks_ == 1) return value;
 
     if (is_first) wait_for_blocks();
     if (threadIdx.x < blocks_) *in_block(&of_blocks[turn][blockIdx.x % blocks_], threadIdx.x) = value;

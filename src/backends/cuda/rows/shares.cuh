@@ -4,7 +4,7 @@
 
 #include "backends/cuda/elements.cuh"
 #include "backends/cuda/launch.h"
-#include "backends/cuda/stage.h"
+#include "backends/cuda/primitives.cuh"
 #include "backends/walk.h"
 #include "quern/error.h"
 
@@ -150,10 +150,6 @@ __device__ __forceinline__ void store_share(const Operand& operand, int64_t offs
       *to = (i % 4 < 2 ? runs[i / 4].x : runs[i / 4].y) >> i % 2 * 16;
     });
   }
-}
-
-__device__ inline void prefetch_sector(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
 // How many of first, first + distance and so on are below `end`, up to kMost.

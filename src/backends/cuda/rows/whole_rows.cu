@@ -199,7 +199,8 @@ RowPlan plan_rows(const Launch& launch, const ConstTensor& x, const Tensor& out,
   }
 
   int blocks = 1;
-  while (blocks < kMaxTeamsBlocks && columns * size_of(kept_type) > blocks * room_of(kUsualBlocks)) blocks *= 2;
+  const int most_blocks = launch.is_hopper() ? kMaxTeamsBlocks : 1;
+  while (blocks < most_blocks && columns * size_of(kept_type) > blocks * room_of(kUsualBlocks)) blocks *= 2;
   const int64_t part_columns = round_up(divide_up(columns, blocks), kRunLength);
   int resident = kUsualBlocks;
   while (resident > 2 && part_columns * size_of(kept_type) > room_of(resident)) --resident;

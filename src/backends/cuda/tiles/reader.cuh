@@ -140,7 +140,7 @@ __device__ __forceinline__ uint32_t run_codes(const Words& word, const std::byte
 
 // The levels of four codes from nibble 4 * which on, as bytes.
 template <class Block>
-__device__ __forceinline__ uint32_t look_up_levels(uint32_t codes, int which) {
+__device__ __forceinline__ uint32_t look_up_levels(uint32_t codes, int which, uint32_t zero) {
   // It picks from eight bytes. If a nibble's top bit is set, it gives 0 for a byte below 128.
   const auto permute = [&](uint32_t a, uint32_t b, uint32_t selectors) {
     // Three bits in each nibble make a finite f16, which the idler float unit can move.
@@ -148,8 +148,7 @@ __device__ __forceinline__ uint32_t look_up_levels(uint32_t codes, int which) {
       selectors =
           Block::kCodeBits == 3 ? as_bits(__hadd2(__high2half2(as_half2(selectors)), half2{})) : selectors >> 16;
     uint32_t bytes;
-    // threadIdx.y is 0. A known constant would be put in a register anew for each use.
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a + threadIdx.y), "r"(b), "r"(selectors));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a + zero), "r"(b), "r"(selectors));
     return bytes;
   };
   constexpr uint32_t kLevels[] = {level_word<Block>(0), level_word<Block>(1), level_word<Block>(2),
@@ -170,8 +169,11 @@ __device__ __forceinline__ uint32_t look_up_levels(uint32_t codes, int which) {
 template <class Block, class Words>
 __device__ __forceinline__ uint32_t read_levels(const Words& word, const std::byte* codebook, int quarter, int i) {
   if constexpr (kHasLevelTable<Block>) {
-    return spread_bytes(look_up_levels<Block>(run_codes<Block>(word, codebook, quarter, i / 8 * 2 + i % 2), i / 4 % 2),
-                        i / 2 % 2);
+    // The compiler can't tell that this is 0. It would put a known table in a register anew for each use, and keep all
+    // formats' tables for the whole kernel if they didn't depend on the matrix.
+    const uint32_t zero = threadIdx.y & reinterpret_cast<uintptr_t>(codebook);
+    const uint32_t codes = run_codes<Block>(word, codebook, quarter, i / 8 * 2 + i % 2);
+    return spread_bytes(look_up_levels<Block>(codes, i / 4 % 2, zero), i / 2 % 2);
   } else if constexpr (Block::kClass == CodeClass::kTernary) {
     return ternary_field(word, quarter * 16 + i);
   } else {

@@ -11,10 +11,14 @@ static_assert(WideChain::kMaxTokens <= kMaxWideAttentionTokens);
 
 WideChain::WideChain(const Queue& queue, Arena& arena, const DeviceModel& model, int max_tokens)
     : model_(model),
-      router_(arena, model.stages, max_tokens, wide_expert_tokens),
+      is_hopper_(queue.is_hopper()),
+      router_(arena, model.stages, max_tokens,
+              [is_hopper = is_hopper_](int choices, int experts) {
+                return wide_expert_tokens(choices, experts, is_hopper);
+              }),
       rows_stride_(widest_results(model.stages)) {
   // Equal blocks may pad fewer tokens to more slots than they would pad this many.
-  const int tokens = max_tokens <= kMaxWideTokens ? max_tokens : round_up(max_tokens, kMaxWideTokens);
+  const int most = most_wide_tokens(is_hopper_), tokens = max_tokens <= most ? max_tokens : round_up(max_tokens, most);
   size_t inputs = 0, sums = 0, split_floats = 0;
   for (const Stage& stage : model.stages) {
     if (stage.is_attention) {
@@ -43,12 +47,29 @@ WideProduct WideChain::wide_product(const Product& product, int tokens, const So
     return {product.matrix, sorted.blocks, sorted.block_tokens, product.splits, partials, {sorted.experts},
             inputs_,        sums_};
   }
-  const int block_tokens = wide_block_tokens(tokens), blocks = divide_up(tokens, block_tokens);
+  const int block_tokens = wide_block_tokens(tokens, is_hopper_), blocks = divide_up(tokens, block_tokens);
   return {product.matrix, blocks, block_tokens, product.splits, kPartialSums, {.run = blocks}, inputs_, sums_};
 }
 
 void WideChain::run(const Launch& launch, const Batch& batch, std::span<const TokenSlot> slots, float* logits,
                     int logits_stride) const {
+  const auto attend = [&](const Attention& attention) {
+    attend_wide(launch, {attention, batch, results_, attended_, rows_stride_, splits_}, slots);
+  };
+  run_stages(launch, batch, model_.stages, attend, logits, logits_stride);
+}
+
+void WideChain::run_prompts(const Launch& launch, const Batch& batch, const PrefillChain& prefill,
+                            std::span<const AttentionTask> tasks) const {
+  const auto attend = [&](const Attention& attention) {
+    prefill.run_attention(launch, attention, batch, tasks, {results_, rows_stride_}, {attended_, rows_stride_});
+  };
+  run_stages(launch, batch, std::span(model_.stages).first(model_.stages.size() - 1), attend, batch.residual,
+             batch.residual_stride);
+}
+
+void WideChain::run_stages(const Launch& launch, const Batch& batch, std::span<const Stage> stages,
+                           const std::function<void(const Attention&)>& attend, float* rows, int stride) const {
   // Each stage leaves here what is still to be done with its results.
   HandOver step{.tokens = batch.tokens,
                 .rows = batch.residual,
@@ -60,10 +81,10 @@ void WideChain::run(const Launch& launch, const Batch& batch, std::span<const To
     step.finishes = false;
   };
   bool is_first = true;  // until something is added to the residual stream
-  for (const Stage& stage : model_.stages) {
+  for (const Stage& stage : stages) {
     if (stage.is_attention) {
       write_rows();
-      attend_wide(launch, {stage.attention, batch, results_, attended_, rows_stride_, splits_}, slots);
+      attend(stage.attention);
       step.rows = attended_;
       continue;
     }
@@ -87,7 +108,7 @@ void WideChain::run(const Launch& launch, const Batch& batch, std::span<const To
     step.stride = accumulates ? batch.residual_stride : rows_stride_;
     if (accumulates) step.tokens = batch.tokens, is_first = false;
   }
-  step.rows = logits, step.stride = logits_stride;
+  step.rows = rows, step.stride = stride;
   write_rows();
 }
 

@@ -1,4 +1,4 @@
-// How the blocks of a cluster reach each other.
+// How the blocks of a cluster reach each other. Only Hopper has clusters.
 #pragma once
 
 namespace quern::cuda {
