@@ -13,6 +13,7 @@ import shlex
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,6 +135,21 @@ def rows(args: argparse.Namespace, model: Path) -> Iterator[dict[str, str]]:
         yield row
 
 
+def print_load_times(args: argparse.Namespace, model: Path) -> None:
+    def seconds(program: Path, arguments: list[object], options: dict[str, object]) -> float:
+        times = []
+        for _ in range(args.repeat):
+            start = time.perf_counter()
+            run(program, arguments, options)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    theirs = seconds(args.peer, ["--no-warmup"], peer_options(args, model) | {"-p": 1, "-n": 0, "-r": 1})
+    one_token: dict[str, object] = {"--device": args.device, "--prompt": 1, "--generate": 0, "--repeat": 1}
+    ours = seconds(args.quern, ["bench", model], one_token)
+    print(f"\n{model.stem}, a process that loads it and takes one token: Quern {ours:.2f} s, llama.cpp {theirs:.2f} s")
+
+
 def print_row(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -157,6 +173,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--prefill", type=int, nargs="*", default=[512], help="tokens, for each prefill row (default: 512)")
     add("--micro-batch", type=int, nargs="+", help=f"sizes for llama.cpp to try (default: {MICRO_BATCHES})")
     add("--threads", type=int, default=0, help="for both (default: as many as llama-bench picks)")
+    add("--load", action="store_true", help="also time the way from the page cache to a first token")
     add("--repeat", type=int, default=3, help="timed runs of each row (default: %(default)s)")
     args = parser.parse_args()
     for path in (args.peer, args.quern, *args.models):
@@ -178,6 +195,8 @@ def main() -> None:
             print_row(row.keys())
             print_row(["---", "---", *["--:"] * (len(row) - 2)])
         print_row(row.values())
+    for model in args.models if args.load else []:
+        print_load_times(args, model)
 
 
 if __name__ == "__main__":
