@@ -124,7 +124,7 @@ TEST_F(PlanExtremes, OutlierThatTheNormsUndo) {
 }
 
 TEST_F(PlanExtremes, StreamAsSmallAsEpsilon) {
-  for (const NormKind norm : {NormKind::kRms, NormKind::kLayer}) {
+  for (const NormKind norm : {NormKind::kLayer, NormKind::kRms}) {
     check({.norm = norm}, [&](Plan& plan) {
       plan.token_embedding = random_.matrix(F32::kFormat, plan.vocabulary(), plan.width(), 0.003F);
     });
